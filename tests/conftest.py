@@ -1,0 +1,6 @@
+import os
+
+# Small networks are fastest on one thread, and the suite runs one process a core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
