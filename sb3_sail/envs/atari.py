@@ -1,0 +1,84 @@
+"""The Atari pipeline: the same for recording, training and evaluation."""
+
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.atari_wrappers import AtariWrapper
+
+FRAME_SKIP = 4
+CONSOLE_FRAMES_PER_SECOND = 60
+
+
+def is_atari(env_id: str) -> bool:
+    """
+    Whether a registered environment is an Atari game.
+
+    :param env_id: A Gymnasium id.
+    """
+    return str(gym.spec(env_id).entry_point).startswith("ale_py")
+
+
+def make_atari(env_id: str, **env_kwargs: Any) -> gym.Env:
+    """
+    Make a game that shows single 84 x 84 grey frames, four console frames apart.
+
+    An episode is a whole game, and rewards are the game's own score. Stack frames with ``VecFrameStack``.
+
+    :param env_id: Such as ``PongNoFrameskip-v4`` or ``ALE/Pong-v5``. The id decides whether actions are sticky.
+    :param env_kwargs: Passed to ``gymnasium.make``.
+    """
+    import ale_py
+
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    # AtariWrapper skips the frames, so the emulator must not do so as well.
+    fixed = {"frameskip": 1, "obs_type": "rgb"}
+    for name, value in fixed.items():
+        if env_kwargs.setdefault(name, value) != value:
+            raise ValueError(f"the Atari pipeline skips and shrinks frames itself, so it needs {name}={value!r}")
+    env: gym.Env = AtariWrapper(
+        gym.make(env_id, **env_kwargs), frame_skip=FRAME_SKIP, terminal_on_life_loss=False, clip_reward=False
+    )
+    env = StallGuard(env)
+    env.metadata = {**env.metadata, "render_fps": CONSOLE_FRAMES_PER_SECOND // FRAME_SKIP}
+    return env
+
+
+class StallGuard(gym.Wrapper[np.ndarray, int, np.ndarray, int]):
+    """
+    Keep a game moving under a policy that would wait for ever.
+
+    Some games wait for FIRE after a lost life, and in some a ball can circle without scoring.
+
+    :param env: An Atari game, after frame skipping.
+    :param serve_after: From a lost life until the next reward, every this many steps FIRE replaces the action.
+    :param cut_off_after: The episode is truncated after this many steps with no reward and no lost life.
+        The default is five minutes of play.
+    """
+
+    def __init__(self, env: gym.Env, serve_after: int = 100, cut_off_after: int = 4500) -> None:
+        super().__init__(env)
+        self.serve_after = serve_after
+        self.cut_off_after = cut_off_after
+        self._game: Any = env.unwrapped
+        meanings = self._game.get_action_meanings()
+        self._fire = meanings.index("FIRE") if "FIRE" in meanings else None
+        self._lives = 0
+        self._idle_steps = 0
+        self._may_need_serve = False
+
+    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
+        result = self.env.reset(**kwargs)
+        self._lives, self._idle_steps, self._may_need_serve = self._game.ale.lives(), 0, False
+        return result
+
+    def step(self, action: int) -> tuple[np.ndarray, SupportsFloat, bool, bool, dict[str, Any]]:
+        self._idle_steps += 1
+        if self._fire is not None and self._may_need_serve and self._idle_steps % self.serve_after == 0:
+            action = self._fire
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        lives = self._game.ale.lives()
+        if reward != 0 or lives < self._lives:
+            self._idle_steps, self._may_need_serve = 0, lives < self._lives
+        self._lives = lives
+        return observation, reward, terminated, truncated or self._idle_steps >= self.cut_off_after, info

@@ -1,0 +1,1 @@
+"""What the ``sb3-sail`` command is made of: tasks, presets, run folders, evaluation and recording."""

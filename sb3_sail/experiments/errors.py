@@ -1,0 +1,22 @@
+"""The error for a user's mistake, which the command prints as one line."""
+
+from importlib import import_module
+from types import ModuleType
+
+
+class UsageError(ValueError):
+    """A mistake in what was asked for. The message names the cause and the remedy."""
+
+
+def require(module: str, package: str, purpose: str) -> ModuleType:
+    """
+    Import an optional dependency.
+
+    :param module: What to import.
+    :param package: What ``pip install`` calls it.
+    :param purpose: What it is needed for, as the subject of a sentence.
+    """
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise UsageError(f'{purpose} needs {module} ({error}): pip install "{package}"') from error
