@@ -1,0 +1,217 @@
+"""The ``Demonstrations`` type."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
+
+from sb3_sail.demonstrations import storage
+from sb3_sail.demonstrations.checks import NO_STEPS, check_episode, make_alike
+from sb3_sail.demonstrations.episode import DemonstrationError, Episode
+from sb3_sail.demonstrations.flattening import flatten_rows
+from sb3_sail.demonstrations.readers import list_sources, read
+from sb3_sail.demonstrations.readers.options import DEFAULT_MAX_BYTES, ReadOptions
+from sb3_sail.demonstrations.splitting import split_steps
+
+if TYPE_CHECKING:
+    import gymnasium as gym
+    from numpy.typing import ArrayLike
+    from stable_baselines3.common.vec_env import VecEnv
+
+_IN_MEMORY = "Demonstrations"
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Put the name of the source in front of any refusal."""
+    try:
+        yield
+    except DemonstrationError as error:
+        error.args = (f"{name}: {error}",)
+        raise
+
+
+class Demonstrations(Sequence[Episode]):
+    """
+    A checked, read-only sequence of episodes. A slice is a ``Demonstrations`` too.
+
+    :param episodes: At least one episode, all from one environment
+    :raises DemonstrationError: If an episode is empty, uneven or not finite, or if the episodes differ in shape
+    """
+
+    def __init__(self, episodes: Iterable[Episode]):
+        episodes = list(episodes)
+        places = [f"episode {index}" for index in range(len(episodes))]
+        with blaming(_IN_MEMORY):
+            for episode, place in zip(episodes, places, strict=True):
+                check_episode(episode, place)
+            self._adopt(episodes, places, _IN_MEMORY)
+
+    def _adopt(self, episodes: Sequence[Episode], places: Sequence[str], name: str) -> None:
+        if not episodes:
+            raise DemonstrationError(NO_STEPS)
+        self._episodes = tuple(make_alike(episodes, places))
+        # What messages call the source and each episode in it.
+        self._name = name
+        self._places = tuple(places)
+
+    @classmethod
+    def _of_checked(cls, episodes: Sequence[Episode], places: Sequence[str], name: str) -> Demonstrations:
+        demonstrations = cls.__new__(cls)
+        with blaming(name):
+            demonstrations._adopt(episodes, places, name)
+        return demonstrations
+
+    @classmethod
+    def load(
+        cls,
+        source: Any,
+        trusted: bool = False,
+        *,
+        max_bytes: float = DEFAULT_MAX_BYTES,
+        columns: Mapping[str, str | Sequence[str] | None] | None = None,
+        flatten: gym.Space | None = None,
+    ) -> Demonstrations:
+        """
+        Read demonstrations in any of the supported layouts.
+
+        :param source: A file, a folder, ``"bundled:hopper"``, a Minari id or dataset, a replay buffer,
+            a dict of arrays, an episode, or a list of any of these. A ``Demonstrations`` is returned as it is.
+        :param trusted: Whether to read pickles, which can run any code
+        :param max_bytes: Files that declare more than this in all, once unpacked, are refused
+        :param columns: For tables, the names of columns that are not the default ones. Its keys are ``observations``,
+            ``next_observations``, ``actions``, ``episode``, ``step``, ``reward``, ``terminated`` and ``truncated``.
+        :param flatten: The observation space of the recording, to flatten the observations
+            as ``gymnasium.wrappers.FlattenObservation`` does
+        :raises DemonstrationError: With the file, the cause and the remedy
+        """
+        if isinstance(source, Demonstrations) and flatten is None:
+            return source
+        options = ReadOptions(trusted, max_bytes, columns or {})
+        name = os.fspath(source) if isinstance(source, str | os.PathLike) else _IN_MEMORY
+        with blaming(name):
+            parts = list_sources(source)
+
+        episodes: list[Episode] = []
+        places: list[str] = []
+        for part in parts:
+            is_file = isinstance(part, str | Path)
+            with blaming(str(part) if is_file else name):
+                found = read(part, options)
+                if not found:
+                    raise DemonstrationError(NO_STEPS)
+                for index, episode in enumerate(found, start=0 if is_file else len(episodes)):
+                    place = f"episode {index}"
+                    if flatten is not None:
+                        episode = replace(episode, observations=flatten_rows(flatten, episode.observations, place))
+                    check_episode(episode, place)
+                    episodes.append(episode)
+                    places.append(f"{place} of {part}" if is_file and len(parts) > 1 else place)
+        if len(parts) == 1 and isinstance(parts[0], str | Path):
+            name = str(parts[0])
+        return cls._of_checked(episodes, places, name)
+
+    @classmethod
+    def from_arrays(
+        cls,
+        observations: ArrayLike | Mapping[str, ArrayLike],
+        actions: ArrayLike | None = None,
+        *,
+        rewards: ArrayLike | None = None,
+        next_observations: ArrayLike | Mapping[str, ArrayLike] | None = None,
+        terminals: ArrayLike | None = None,
+        timeouts: ArrayLike | None = None,
+        episode_starts: ArrayLike | None = None,
+    ) -> Demonstrations:
+        """
+        Cut arrays with one row per step into episodes. The last row ends an episode, marked or not.
+
+        :param observations: The observation before each step. A lone episode may have one more row, its last.
+        :param actions: The action of each step, in the environment's units
+        :param rewards: The reward of each step, which serves only to report returns
+        :param next_observations: The observation after each step. Without ``timeouts`` and ``episode_starts``,
+            an episode is also cut off wherever this is not the following row's observation.
+        :param terminals: True at a step that reached a terminal state
+        :param timeouts: True at a step after which the episode was cut off
+        :param episode_starts: True at the first step of each episode
+        """
+        with blaming(_IN_MEMORY):
+            episodes = split_steps(
+                observations,
+                actions,
+                rewards=rewards,
+                next_observations=next_observations,
+                terminals=terminals,
+                timeouts=timeouts,
+                episode_starts=episode_starts,
+            )
+        return cls(episodes)
+
+    @classmethod
+    def record(
+        cls,
+        policy: Any,
+        env: str | gym.Env | VecEnv,
+        n_episodes: int,
+        *,
+        deterministic: bool = True,
+        seed: int | None = None,
+    ) -> Demonstrations:
+        """
+        Run a policy and keep its episodes.
+
+        Under ``VecNormalize``, ``VecFrameStack`` and ``VecTransposeImage`` the policy sees the wrapped observations,
+        and the episodes hold the bare observations and rewards. The normaliser's statistics do not move.
+
+        :param policy: Anything with SB3's ``predict``, or a function from one observation to one action
+        :param env: An id, an environment or a ``VecEnv``. Only one that is made from an id is closed afterwards.
+        :param n_episodes: How many whole episodes to record
+        :param deterministic: Passed to ``predict``
+        :param seed: The seed of the environment's first reset
+        """
+        from sb3_sail.demonstrations.recording import record_episodes  # Imports torch.
+
+        return cls(record_episodes(policy, env, n_episodes, deterministic, seed))
+
+    def save(self, path: str | os.PathLike) -> None:
+        """
+        Write a compressed npz file. If that fails, what was at the path is still there.
+
+        :param path: The name of the file, used as it is. Missing folders are made.
+        """
+        storage.write(self._episodes, Path(path).expanduser())
+
+    @property
+    def n_steps(self) -> int:
+        """The number of steps in all episodes."""
+        return sum(episode.n_steps for episode in self._episodes)
+
+    @property
+    def has_actions(self) -> bool:
+        """Whether the episodes have actions: either all do, or none."""
+        return self._episodes[0].actions is not None
+
+    def __len__(self) -> int:
+        return len(self._episodes)
+
+    @overload
+    def __getitem__(self, index: int) -> Episode: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> Demonstrations: ...
+
+    def __getitem__(self, index: int | slice) -> Episode | Demonstrations:
+        if not isinstance(index, slice):
+            return self._episodes[index]
+        if not self._episodes[index]:
+            raise DemonstrationError(
+                f"{self._name}: the slice takes none of the {len(self)} episodes. Take at least one."
+            )
+        return self._of_checked(self._episodes[index], self._places[index], self._name)
+
+    def __repr__(self) -> str:
+        return f"Demonstrations(episodes={len(self)}, n_steps={self.n_steps}, has_actions={self.has_actions})"

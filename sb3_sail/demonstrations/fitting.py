@@ -1,0 +1,139 @@
+"""Demonstrations checked against an environment, and served as that environment would show them."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+
+from sb3_sail.demonstrations.checks import HOW_TO_FLATTEN
+from sb3_sail.demonstrations.collection import Demonstrations, blaming
+from sb3_sail.demonstrations.conforming import WRONG_ENVIRONMENT, conform
+from sb3_sail.demonstrations.episode import DemonstrationError, Observations, count_rows, map_arrays, row_shapes
+from sb3_sail.demonstrations.frames import Frames
+from sb3_sail.demonstrations.wrappers import peel, stages_of, to_raw_layout
+
+
+class FittedDemonstrations:
+    """
+    The steps of all episodes, numbered from 0, in the form in which the policy meets them.
+
+    Observations pass through ``VecNormalize``, ``VecFrameStack`` and ``VecTransposeImage`` when they are sampled,
+    so frames are stored once and the normaliser's statistics are the current ones.
+
+    :param demonstrations: Raw demonstrations, which are left as they are
+    :param env: The environment with all its wrappers
+    :raises DemonstrationError: If the demonstrations do not fit the environment
+    """
+
+    def __init__(self, demonstrations: Demonstrations, env: VecEnv):
+        with blaming(demonstrations._name):
+            self._frames = _fit_observations(demonstrations, env)
+            self.actions = _fit_actions(demonstrations, env.action_space)
+
+        lengths = np.array([episode.n_steps for episode in demonstrations])
+        n_frames = np.array([count_rows(episode.observations) for episode in demonstrations])
+        stops, frame_stops = np.cumsum(lengths), np.cumsum(n_frames)
+        self.n_steps = int(stops[-1])
+        self.episode_starts = np.zeros(self.n_steps, dtype=bool)
+        self.episode_starts[stops - lengths] = True
+        self.terminals = np.zeros(self.n_steps, dtype=bool)
+        self.terminals[stops - 1] = [episode.terminated for episode in demonstrations]
+        self.terminals[stops[lengths == _time_limit(env)] - 1] = False
+
+        self._frame_before = np.arange(self.n_steps) + np.repeat((frame_stops - n_frames) - (stops - lengths), lengths)
+        self._frame_after = self._frame_before + 1
+        self._frame_after[stops - 1] = frame_stops - 1
+
+    def observations(self, rows: np.ndarray) -> Observations:
+        """
+        The observation before each step.
+
+        :param rows: Step numbers
+        """
+        return self._sample(self._frame_before[rows])
+
+    def next_observations(self, rows: np.ndarray) -> Observations:
+        """
+        The observation after each step. Where an episode's last one was not stored, the last known one.
+
+        :param rows: Step numbers
+        """
+        return self._sample(self._frame_after[rows])
+
+    def fit_normalizers(self) -> None:
+        """Set each ``VecNormalize`` that is training to the demonstrations' statistics, which then stay put."""
+        map_arrays(Frames.fit_normalizers, self._frames)
+
+    def _sample(self, numbers: np.ndarray) -> Observations:
+        return map_arrays(lambda frames: frames.sample(numbers), self._frames)
+
+
+def _fit_observations(demonstrations: Demonstrations, env: VecEnv) -> Frames | dict[str, Frames]:
+    space = peel(env)[0].observation_space
+    given = demonstrations[0].observations
+    if not isinstance(space, spaces.Dict):
+        if isinstance(given, dict):
+            raise _mismatch("observations", row_shapes(given), space.shape, env, f"To flatten them: {HOW_TO_FLATTEN}")
+        return _fit_frames(demonstrations, env, space, None)
+
+    shapes = {key: part.shape for key, part in space.items()}
+    if not isinstance(given, dict):
+        raise _mismatch("observations", row_shapes(given), shapes, env, "Give them as a dict with those keys.")
+    if missing := [key for key in shapes if key not in given]:
+        raise _mismatch("observations", row_shapes(given), shapes, env, f"Add the missing keys {missing}.")
+    return {key: _fit_frames(demonstrations, env, part, key) for key, part in space.items()}
+
+
+def _fit_frames(demonstrations: Demonstrations, env: VecEnv, space: spaces.Space, key: str | None) -> Frames:
+    name = "observations" if key is None else f"observations[{key!r}]"
+    stages = stages_of(peel(env)[1], key)
+    episodes = []
+    for episode, place in zip(demonstrations, demonstrations._places, strict=True):
+        given: Any = episode.observations
+        rows = given if key is None else given[key]
+        raw = rows if space.shape is None else to_raw_layout(rows, space.shape, stages)
+        if raw is None:
+            raise _mismatch(name, rows.shape[1:], space.shape, env, WRONG_ENVIRONMENT)
+        episodes.append(conform(raw, space, name, place))
+    return Frames(episodes, space.dtype, stages)
+
+
+def _mismatch(name: str, given: Any, wanted: Any, env: VecEnv, remedy: str) -> DemonstrationError:
+    raw_env = peel(env)[0]
+    if isinstance(raw_env, VecEnvWrapper):
+        remedy = (
+            f"{type(raw_env).__name__} changes the observations in a way that cannot be redone on demonstrations: "
+            "give them as that wrapper shows them."
+        )
+    return DemonstrationError(f"the {name} have shape {given}, but the environment's have shape {wanted}. {remedy}")
+
+
+def _fit_actions(demonstrations: Demonstrations, space: spaces.Space) -> np.ndarray | None:
+    parts = [
+        conform(episode.actions, space, "actions", place)
+        for episode, place in zip(demonstrations, demonstrations._places, strict=True)
+        if episode.actions is not None
+    ]
+    if not parts:
+        return None
+    actions = np.concatenate(parts, dtype=space.dtype)
+    if isinstance(space, spaces.Box) and (
+        n_outside := np.count_nonzero((actions < space.low) | (actions > space.high))
+    ):
+        warnings.warn(
+            f"{n_outside} of {actions.size} demonstrated action values lie outside the bounds of {space}, "
+            f"and were clipped. They range from {actions.min():g} to {actions.max():g}.",
+            stacklevel=3,
+        )
+        np.clip(actions, space.low, space.high, out=actions)
+    return actions
+
+
+def _time_limit(env: VecEnv) -> int | None:
+    # TimeLimit's own attribute: an environment that is not registered has no `spec` to ask.
+    try:
+        return env.get_attr("_max_episode_steps", 0)[0] if env.has_attr("_max_episode_steps") else None
+    except NotImplementedError:  # Environments that are vectorised natively often have no attributes to give.
+        return None
