@@ -1,0 +1,251 @@
+"""What ``SAIL`` and ``ReplaySAIL`` share: demonstrations, cloning, the ratio model, and their place in SB3's contract."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
+from stable_baselines3.common.type_aliases import MaybeCallback, PyTorchObs
+from torch import Tensor
+from tqdm.auto import trange
+
+from sb3_sail.arguments import require_count, require_range, require_spaces
+from sb3_sail.cloning import ActionTerm, ActionUnits
+from sb3_sail.demonstrations import Demonstrations
+from sb3_sail.demonstrations.fitting import FittedDemonstrations
+from sb3_sail.encoder import StateEncoder
+from sb3_sail.observations import to_tensors
+from sb3_sail.policies import SailCnnPolicy, SailMultiInputPolicy, SailPolicy
+from sb3_sail.ratio import EncodedStates, RatioModel, demonstration_distance
+from sb3_sail.scores import actor_parameters
+
+FORMAT_VERSION = 1
+ACTION_COEF = 0.06
+WEIGHT_DECAY = 0.0
+PRETRAIN_STEPS = 2000
+PRETRAIN_LEARNING_RATE = 1e-3
+# Longer demonstrations are sampled, so that an iteration's cost does not grow with them.
+MAX_DEMONSTRATED_STATES = 2048
+
+
+class ImitationAlgorithm(BaseAlgorithm):
+    """Goes before ``OnPolicyAlgorithm`` or ``OffPolicyAlgorithm`` among a class's bases."""
+
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": SailPolicy,
+        "CnnPolicy": SailCnnPolicy,
+        "MultiInputPolicy": SailMultiInputPolicy,
+    }
+    action_space_types: ClassVar[tuple[type[spaces.Space], ...]]
+
+    policy: ActorCriticPolicy
+    gamma: float
+    batch_size: int
+    max_grad_norm: float
+    ent_coef: float
+
+    def _set_objective(
+        self,
+        demonstrations: Any,
+        action_coef: float,
+        state_coef: float,
+        reward_coef: float | None,
+        weight_decay: float,
+        pretrain_steps: int,
+    ) -> None:
+        self.format_version = FORMAT_VERSION
+        self.demonstrations = demonstrations
+        self.action_coef = action_coef
+        self.state_coef = state_coef
+        self.reward_coef = float(demonstrations is None) if reward_coef is None else reward_coef
+        self.weight_decay = weight_decay
+        self.pretrain_steps = pretrain_steps
+        self._needs_demonstrations = False
+        self._has_started = False
+        self._reward_by_default = demonstrations is None and reward_coef is None
+
+    def _check_arguments(self) -> None:
+        if self.format_version > FORMAT_VERSION:
+            raise ValueError(
+                f"The model has format version {self.format_version}, and this release reads up to {FORMAT_VERSION}. "
+                "Upgrade sb3-sail."
+            )
+        for name in ("action_coef", "state_coef", "reward_coef", "weight_decay", "ent_coef"):
+            require_range(name, getattr(self, name), 0)
+        require_range("gamma", self.gamma, 0, 1, exclusive=True)
+        require_count("pretrain_steps", self.pretrain_steps, 0)
+        require_count("batch_size", self.batch_size)
+        if self.max_grad_norm != np.inf:
+            require_range("max_grad_norm", self.max_grad_norm, 0, exclusive=True)
+        if not callable(self.learning_rate):
+            require_range("learning_rate", self.learning_rate, 0)
+        if not issubclass(self.policy_class, ActorCriticPolicy):
+            raise ValueError(f"`policy` must be a kind of ActorCriticPolicy, not {self.policy_class.__name__}.")
+        if not hasattr(self, "observation_space"):
+            raise ValueError("`env` is required: an id, an Env or a VecEnv.")
+        require_spaces(self.observation_space, self.action_space, self.action_space_types)
+        if self.demonstrations is None and not self._needs_demonstrations and self.reward_coef == 0:
+            raise ValueError("There is nothing to learn from: pass `demonstrations`, or a `reward_coef` above 0.")
+
+    def _setup_model(self) -> None:
+        # `load` writes its arguments straight into `__dict__` and then comes here, so they are checked here.
+        self._check_arguments()
+        if self._reward_by_default and self.demonstrations is None:
+            warnings.warn("No `demonstrations` were given, so it learns from reward alone.", stacklevel=4)
+        self._reward_by_default = False
+        super()._setup_model()  # type: ignore[safe-super]
+        self._actor = actor_parameters(self.policy)
+        self._action_units = ActionUnits(self.policy) if isinstance(self.action_space, spaces.Box) else None
+        self.encoder = StateEncoder(self.policy).to(self.device)
+        self.ratio_model = RatioModel(self.encoder.n_features).to(self.device)
+        self._fitted_to: tuple[Any, Any] = (None, None)
+        self._fit_demonstrations()
+
+    def _fit_demonstrations(self) -> None:
+        if self._fitted_to[0] is self.demonstrations is not None and self._fitted_to[1] is self.env:
+            return
+        self._fitted: FittedDemonstrations | None = None
+        self._action_term: ActionTerm | None = None
+        if self.demonstrations is not None:
+            self.demonstrations = Demonstrations.load(self.demonstrations)
+            self._needs_demonstrations = True
+            if self.env is not None:
+                self._fitted = FittedDemonstrations(self.demonstrations, self.env)
+                if self._fitted.actions is not None:
+                    self._action_term = ActionTerm(self.policy, self._fitted)
+        self._fitted_to = (self.demonstrations, self.env)
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        super().set_random_seed(seed)
+        self._seeds = np.random.default_rng(int(th.randint(2**62, ())) if seed is None else seed)
+
+    @contextmanager
+    def _own_random_stream(self) -> Iterator[None]:
+        """Keep this model's draws apart from the rest of the process, other models included."""
+        with th.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
+            th.manual_seed(self._seeds.integers(2**62))
+            yield
+
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        tb_log_name: str = "run",
+        progress_bar: bool = False,
+    ) -> tuple[int, BaseCallback]:
+        name = type(self).__name__
+        if self.env is None:
+            raise ValueError(f"Learning needs an environment: call `set_env`, or `{name}.load(path, env)`.")
+        if self._needs_demonstrations and self.demonstrations is None:
+            raise ValueError(
+                "This model learns from demonstrations, which are not saved with it. "
+                f"To go on learning, pass them again: `{name}.load(path, env, demonstrations=...)`."
+            )
+        self._fit_demonstrations()
+        pretraining = not self._has_started and self.pretrain_steps > 0
+        if pretraining:
+            self._fit_inputs()  # Before the reset, whose observations a VecNormalize must already scale rightly.
+        setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        if pretraining:
+            self._clone(progress_bar)
+        self._has_started = True
+        return setup
+
+    def _fit_inputs(self) -> None:
+        if self._fitted is None:
+            return
+        self._fitted.fit_normalizers()
+        if isinstance(self.policy, SailPolicy):
+            self.policy.fit_inputs(self._demonstrated_states()[0])
+
+    def _clone(self, progress_bar: bool) -> None:
+        if self._action_term is None:
+            return
+        self.policy.set_training_mode(True)
+        optimizer = th.optim.Adam(self._actor.values(), PRETRAIN_LEARNING_RATE, fused=True)
+        for _ in trange(self.pretrain_steps, desc="Cloning", disable=not progress_bar):
+            loss = self._action_term.loss(self.policy)
+            # The weight sets the balance with the prior, as it will later. Zero would leave nothing to clone with.
+            self._step(optimizer, (self.action_coef or ACTION_COEF) * loss)
+        self.policy.set_training_mode(False)
+        self.logger.record("sail/action_loss", loss.item())
+        self.logger.dump(self.num_timesteps)
+
+    def _step(self, optimizer: th.optim.Optimizer, loss: Tensor) -> None:
+        """Descend on the loss plus the prior on the weights."""
+        optimizer.zero_grad()
+        loss.backward()
+        if self.weight_decay and (decayed := [p for p in self._decayed_parameters() if p.grad is not None]):
+            th._foreach_add_([p.grad for p in decayed], [p.detach() for p in decayed], alpha=self.weight_decay)  # type: ignore[misc]
+        size = th.nn.utils.clip_grad_norm_(self._actor.values(), self.max_grad_norm, foreach=True)
+        if not size.isfinite():
+            raise FloatingPointError("The policy's gradient holds NaN or infinity. The policy was left as it was.")
+        optimizer.step()
+
+    def _decayed_parameters(self) -> list[Tensor]:
+        # Decay would pull the log of the noise to 0, which means more noise, not a simpler policy.
+        return [parameter for name, parameter in self._actor.items() if name != "log_std"]
+
+    def _demonstrated_states(self) -> tuple[PyTorchObs, Tensor]:
+        """Return the states that the demonstrated steps reached, and which are terminal."""
+        assert self._fitted is not None
+        n_steps = self._fitted.n_steps
+        rows = np.arange(n_steps)
+        if n_steps > MAX_DEMONSTRATED_STATES:
+            rows = th.randint(n_steps, (MAX_DEMONSTRATED_STATES,)).numpy()
+        # At gamma = 1 an episode's end leads to the next start, so start states take the place of last ones.
+        absorbing = self.gamma < 1
+        observations = self._fitted.next_observations(rows) if absorbing else self._fitted.observations(rows)
+        terminal = th.as_tensor(self._fitted.terminals[rows] & absorbing, device=self.device)
+        return to_tensors(observations, self.observation_space, self.device), terminal
+
+    def _fit_encoder(self, visited: PyTorchObs) -> None:
+        if not self.encoder.fitted:
+            self.encoder.fit(self.policy, visited if self._fitted is None else self._demonstrated_states()[0])
+
+    def _log_closeness(self, visited: EncodedStates, shown: EncodedStates) -> None:
+        self.logger.record("sail/ratio_accuracy", self.ratio_model.accuracy(visited, shown))
+        self.logger.record("sail/demonstration_distance", demonstration_distance(visited.encoded, shown.encoded))
+
+    def _log_terms(self, losses: dict[str, Tensor]) -> None:
+        """Log the prior, the size of each weighted term's gradient, and how far the state and action terms agree."""
+        parameters = list(self._actor.values())
+        gradients = {}
+        for name, loss in losses.items():
+            parts = th.autograd.grad(loss, parameters, retain_graph=True, materialize_grads=True)
+            gradients[name] = th.cat([part.flatten() for part in parts])
+            self.logger.record(f"sail/{name}_gradient_norm", gradients[name].norm().item())
+        if gradients.keys() >= {"state", "action"}:
+            cosine = th.cosine_similarity(gradients["state"], gradients["action"], dim=0)
+            self.logger.record("sail/gradient_cosine", cosine.item())
+        size = th.cat([parameter.detach().flatten() for parameter in self._decayed_parameters()]).norm().item()
+        self.logger.record("sail/prior_loss", self.weight_decay * size**2 / 2)
+        self.logger.record("sail/prior_gradient_norm", self.weight_decay * size)
+        if hasattr(self.policy, "log_std"):
+            self.logger.record("train/std", self.policy.log_std.exp().mean().item())
+
+    @th.no_grad()
+    def log_ratio(self, observations: np.ndarray | dict[str, np.ndarray]) -> np.ndarray:
+        """Estimate ``log(demonstrated density / visited density)``. It is high where the policy fails to go.
+
+        :param observations: One or many, as ``predict`` takes them.
+        :return: One value an observation.
+        """
+        if not (self._needs_demonstrations and self.encoder.fitted):
+            raise ValueError("The ratio is not known until the model has learned from a rollout, with demonstrations.")
+        encoded = self.encoder(self.policy.obs_to_tensor(observations)[0])
+        return self.ratio_model(EncodedStates(encoded, encoded.new_zeros(len(encoded), dtype=th.bool))).cpu().numpy()
+
+    def _excluded_save_params(self) -> list[str]:
+        rebuilt = ["_actor", "_action_units", "_action_term", "_fitted", "_fitted_to", "_seeds"]
+        return [*super()._excluded_save_params(), "demonstrations", *rebuilt]
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy", "policy.optimizer", "encoder", "ratio_model", "ratio_model.optimizer"], []

@@ -1,0 +1,70 @@
+"""The action term of the objective: the likelihood of the demonstrated actions."""
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.distributions import Distribution
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import Tensor
+
+from sb3_sail.demonstrations.fitting import FittedDemonstrations
+from sb3_sail.observations import to_tensors
+from sb3_sail.policies import ACTION_STD, action_bounds
+
+BATCH_SIZE = 128
+
+
+def actions_to_tensor(actions: np.ndarray, policy: ActorCriticPolicy) -> Tensor:
+    """Return a batch of actions in the shape and type that the policy's distribution takes."""
+    if isinstance(policy.action_space, spaces.Discrete):
+        return th.tensor(actions.reshape(-1), dtype=th.long, device=policy.device)
+    size = int(np.prod(policy.action_space.shape or ()))
+    return th.tensor(actions.reshape(-1, size), dtype=th.float32, device=policy.device)
+
+
+class ActionUnits:
+    """Measures a policy's Box actions in units in which their bounds are -1 and 1."""
+
+    def __init__(self, policy: ActorCriticPolicy) -> None:
+        low, high = action_bounds(policy)
+        self.center = (high + low) / 2
+        self.half_range = th.where(high > low, (high - low) / 2, 1.0)
+
+    def scale(self, actions: Tensor) -> Tensor:
+        return (actions - self.center) / self.half_range
+
+    def overshoot(self, mean: Tensor) -> Tensor:
+        """Return a penalty on means beyond the bounds, where every action is clipped alike and nothing pulls back."""
+        return (self.scale(mean).abs() - 1).relu().square().mean()
+
+
+class ActionTerm:
+    """Draws demonstrated steps, and scores a policy's distribution against them."""
+
+    def __init__(self, policy: ActorCriticPolicy, demonstrations: FittedDemonstrations) -> None:
+        assert demonstrations.actions is not None
+        self._demonstrations = demonstrations
+        self._space = policy.observation_space
+        self._units = ActionUnits(policy) if isinstance(policy.action_space, spaces.Box) else None
+        actions = demonstrations.actions
+        self._actions = actions_to_tensor(policy.scale_action(actions) if policy.squash_output else actions, policy)
+
+    def sample(self) -> tuple[PyTorchObs, Tensor]:
+        rows = th.randint(len(self._actions), (BATCH_SIZE,))
+        observations = self._demonstrations.observations(rows.numpy())
+        return to_tensors(observations, self._space, self._actions.device), self._actions[rows]
+
+    def loss(self, policy: ActorCriticPolicy) -> Tensor:
+        """Return the mean loss on a fresh sample."""
+        observations, actions = self.sample()
+        return self.losses(policy.get_distribution(observations), actions).mean()
+
+    def losses(self, distribution: Distribution, actions: Tensor) -> Tensor:
+        """Return each action's negative log-likelihood, up to a constant.
+
+        Box actions are scored at a fixed noise: a deterministic expert would drive a learned one to zero.
+        """
+        if self._units is None:
+            return -distribution.log_prob(actions)
+        return 0.5 * ((distribution.mode() - actions) / (ACTION_STD * self._units.half_range)).square().sum(1)

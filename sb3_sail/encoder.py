@@ -1,0 +1,55 @@
+"""The vectors in which the ratio model, the heads and the critic see observations."""
+
+from copy import deepcopy
+
+import torch as th
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.preprocessing import preprocess_obs
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import Tensor, nn
+
+from sb3_sail.layers import Standardizer
+from sb3_sail.observations import chunks, example, is_image, leaves
+
+
+def _policy_features(policy: ActorCriticPolicy) -> nn.Module:
+    return nn.Sequential(getattr(policy, "standardizer", nn.Identity()), policy.pi_features_extractor)
+
+
+class StateEncoder(nn.Module):
+    """Turns observations into flat, standardised vectors, by a map that is fixed once it is fitted.
+
+    Images go through a frozen copy of the policy's features extractor. Being fixed, the encodings can be kept from
+    batch to batch, and the policy cannot please the ratio model by changing its features.
+    """
+
+    fitted: Tensor
+
+    def __init__(self, policy: ActorCriticPolicy) -> None:
+        super().__init__()
+        self.space = policy.observation_space
+        self.normalize_images = policy.normalize_images
+        self.extractor = None
+        if any(map(is_image, leaves(self.space))):
+            self.extractor = deepcopy(_policy_features(policy)).requires_grad_(False).eval()
+        self.n_features = self._flatten(example(self.space, policy.device)).shape[1]
+        self.standardizer = Standardizer((self.n_features,))
+        self.register_buffer("fitted", th.tensor(False))
+
+    def fit(self, policy: ActorCriticPolicy, observations: PyTorchObs) -> None:
+        if self.extractor is not None:
+            self.extractor.load_state_dict(_policy_features(policy).state_dict())
+        self.standardizer.fit(self._flatten(observations))
+        self.fitted.fill_(True)
+
+    def forward(self, observations: PyTorchObs) -> Tensor:
+        return self.standardizer(self._flatten(observations))
+
+    @th.no_grad()
+    def _flatten(self, observations: PyTorchObs) -> Tensor:
+        if self.extractor is not None:
+            inputs = (preprocess_obs(chunk, self.space, self.normalize_images) for chunk in chunks(observations))
+            return th.cat([self.extractor(chunk) for chunk in inputs])
+        inputs = preprocess_obs(observations, self.space)
+        parts = [inputs[key] for key in sorted(inputs)] if isinstance(inputs, dict) else [inputs]
+        return th.cat([part.reshape(len(part), -1) for part in parts], 1)

@@ -1,0 +1,108 @@
+"""What every head does, given its features: solve, centre and read out."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import Tensor, nn
+
+from sb3_sail import backward_td
+from sb3_sail.arguments import require_choice
+from sb3_sail.heads.solvers import Gradient, LeastSquaresSolver, Problem, Solver
+from sb3_sail.scores import Scores
+from sb3_sail.transitions import States, Transitions
+
+
+@dataclass(frozen=True)
+class HeadContext:
+    """What the algorithm tells a head when it builds it."""
+
+    observation_space: spaces.Space
+    n_inputs: int  # The size of an encoded state.
+    n_parameters: int  # Of the actor.
+    device: th.device
+
+
+class Head(nn.Module, ABC):
+    """Represents ``g(s)``, the gradient of the log state distribution, as a linear function of features.
+
+    A subclass defines ``features``, and may define ``embed`` and ``learn_features``. If it has an ``optimizer``
+    attribute, that is saved with the model.
+
+    :param context: Given by the algorithm. The other arguments come from ``head_kwargs``.
+    :param readout: ``"ratio"`` averages ``g`` over the visited states, weighted by the ratio of demonstrated to
+        visited states. ``"demonstrations"`` averages it over the demonstrated states, as the paper does, which is
+        right only where the policy visits them.
+    """
+
+    def __init__(self, context: HeadContext, readout: str = "ratio") -> None:
+        super().__init__()
+        require_choice("head_kwargs['readout']", readout, ("ratio", "demonstrations"))
+        self.readout = readout
+        self.solver: Solver = LeastSquaresSolver()
+
+    def embed(self, observations: PyTorchObs, encoded: Tensor) -> Tensor:
+        """Return the part of the features that never changes. It is computed once a state, as ``States.embedded``."""
+        return encoded
+
+    @abstractmethod
+    def features(self, states: States) -> Tensor:
+        """Return ``phi(s)``, shape (n, k)."""
+
+    def learn_features(self, window: Transitions, n_updates: int, gamma: float, trace_decay: float) -> None:
+        """Improve the features, before each solve."""
+
+    def feature_scale(self, features: Tensor) -> Tensor:
+        """Return what to divide each feature by, so that the ridge weighs on all alike."""
+        return features.square().mean(0).sqrt().clamp_min(1e-2)
+
+    @th.no_grad()
+    def solve(self, window: Transitions, scores: Scores, gamma: float, trace_decay: float) -> float:
+        """Fit the head to the window, whose newest batch has these scores, and return the relative TD error."""
+        table = self.features(window.states)
+        self._scale = self.feature_scale(table)
+        table = table / self._scale
+        after = table[window.after]
+        traces = backward_td.backward_traces(after, window.terminal, window.done, gamma * trace_decay)
+
+        self._window, self._scores, self._gamma = window, scores, gamma
+        self._before, self._after = table[window.before.flatten()], after.flatten(0, 1)
+        self._continues = ~window.first.flatten()
+        self._mass = backward_td.absorbing_mass(window.terminal.flatten(), gamma)
+        # The fixed point is g plus a constant, and g has zero mean over the visited states.
+        self._center = self._mass @ self._after / self._mass.sum()
+        predecessors = self._before * self._continues[:, None]
+        projected = window.projected_scores.flatten(0, 1)
+        return self.solver.update(Problem(predecessors, self._after, traces.flatten(0, 1), projected, gamma), scores)
+
+    @th.no_grad()
+    def gradient_at(self, states: States) -> Tensor:
+        """Return ``g(s)``, shape (n, parameters)."""
+        return self.solver.values(self.features(states) / self._scale - self._center, self._scores)
+
+    @th.no_grad()
+    def state_gradient(self, shown: States) -> Gradient:
+        """Return the gradient of the demonstrated states' mean log-likelihood."""
+        if self.readout == "ratio":
+            ratio = self._window.states.ratio[self._window.after.flatten()]
+            query = self._centered_mean(self._after, self._mass * ratio)
+        else:
+            mass = backward_td.absorbing_mass(shown.terminal, self._gamma)
+            query = self._centered_mean(self.features(shown) / self._scale, mass)
+        return self.solver.gradient(query, th.zeros_like(self._mass), self._scores)
+
+    @th.no_grad()
+    def reward_gradient(self) -> Gradient:
+        """Return the policy gradient, ``E[r * (score + gamma * g(s))]`` (Morimura et al., 2010)."""
+        reward = self._window.reward.flatten()
+        query = self._gamma * self._centered_mean(self._before, reward * self._continues)
+        return self.solver.gradient(query, reward, self._scores)
+
+    def without_baseline(self, weights: Tensor) -> Tensor:
+        """Return the newest batch's share of the window's weights, less what the state before predicts of them."""
+        return backward_td.subtract_baseline(weights, self._before)[-len(self._scores) :]
+
+    def _centered_mean(self, features: Tensor, weights: Tensor) -> Tensor:
+        return (weights @ features - weights.sum() * self._center) / len(weights)

@@ -1,0 +1,67 @@
+"""The default head: a network whose output layer is solved, never stored."""
+
+from collections.abc import Sequence
+
+import torch as th
+from torch import Tensor
+
+from sb3_sail import backward_td
+from sb3_sail.heads.base import Head, HeadContext
+from sb3_sail.layers import adam, descend, mlp, with_terminal_flag
+from sb3_sail.scores import N_PROJECTIONS
+from sb3_sail.transitions import States, Transitions
+
+BATCH_SIZE = 256
+N_FORECASTS = 2  # The ratio and the reward to come.
+# Scores are nearly all noise. At this size they shape the features without drowning the forecasts.
+PROJECTION_SCALE = 0.05
+# The hidden layers need bounded targets, also where the solve is undiscounted.
+MAX_GAMMA = 0.99
+
+
+class NeuralHead(Head):
+    """Features from hidden layers that learn backward TD on projected scores, and forecast what the read-out weighs.
+
+    :param net_arch: The sizes of the hidden layers.
+    :param learning_rate: Adam's, for those layers.
+    """
+
+    def __init__(
+        self,
+        context: HeadContext,
+        readout: str = "ratio",
+        net_arch: Sequence[int] = (128, 128),
+        learning_rate: float = 1e-3,
+    ) -> None:
+        super().__init__(context, readout)
+        network = mlp(context.n_inputs + 1, N_FORECASTS + N_PROJECTIONS, net_arch)
+        self.hidden, self.output = network[:-1], network[-1]
+        self.optimizer = adam(self, learning_rate)
+
+    def features(self, states: States) -> Tensor:
+        hidden = self.hidden(with_terminal_flag(states.embedded, states.terminal))
+        known = th.stack([th.ones_like(states.ratio), states.terminal, states.ratio], 1)
+        return th.cat([known, self.output(hidden)[:, :N_FORECASTS], hidden], 1)
+
+    def learn_features(self, window: Transitions, n_updates: int, gamma: float, trace_decay: float) -> None:
+        gamma = min(gamma, MAX_GAMMA)
+        inputs = with_terminal_flag(window.states.embedded, window.states.terminal)
+        to_come = self._forecast_targets(window, inputs, gamma, trace_decay).flatten(0, 1)
+        pairs = th.stack([window.before.flatten(), window.after.flatten()])
+        scores = PROJECTION_SCALE * window.projected_scores.flatten(0, 1)
+        carry = gamma * ~window.first.flatten()[:, None]
+        for rows in th.randint(len(scores), (n_updates, BATCH_SIZE), device=scores.device):
+            before, after = self.output(self.hidden(inputs[pairs[:, rows]]))
+            backward_target = scores[rows] + carry[rows] * before[:, N_FORECASTS:].detach()
+            backward_loss = (after[:, N_FORECASTS:] - backward_target).square().mean()
+            forecast_loss = (before[:, :N_FORECASTS] - to_come[rows]).square().sum() / BATCH_SIZE
+            descend(self.optimizer, backward_loss + forecast_loss)
+
+    @th.no_grad()
+    def _forecast_targets(self, window: Transitions, inputs: Tensor, gamma: float, trace_decay: float) -> Tensor:
+        terminal = window.terminal
+        ratio = window.states.ratio[window.after] * backward_td.absorbing_mass(terminal, gamma)
+        reward = window.reward / window.reward.square().mean().sqrt().clamp_min(1e-8)
+        gain = (1 - gamma) * th.stack([ratio, reward], -1)
+        forecast = self.output(self.hidden(inputs))[:, :N_FORECASTS][window.after] * ~terminal[..., None]
+        return backward_td.lambda_returns(gain, forecast, window.done, gamma, trace_decay)

@@ -1,0 +1,67 @@
+"""Batches of observations, which are arrays or dicts of arrays."""
+
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.type_aliases import PyTorchObs
+
+# Rows a network sees at once outside training, which bounds the memory of a CNN's activations.
+CHUNK_SIZE = 512
+
+
+def map_observations(function: Callable[..., Any], *batches: Any) -> Any:
+    """Apply ``function`` to the batches, key by key if they are dicts."""
+    if isinstance(batches[0], dict):
+        return {key: function(*(batch[key] for batch in batches)) for key in batches[0]}
+    return function(*batches)
+
+
+def leaves(batch: Any) -> list[Any]:
+    """Return the arrays of a batch, or the parts of a space."""
+    return list(batch.values()) if isinstance(batch, dict | spaces.Dict) else [batch]
+
+
+def take(batch: Any, rows: Any) -> Any:
+    return map_observations(lambda part: part[rows], batch)
+
+
+def concatenate(*batches: PyTorchObs) -> PyTorchObs:
+    return map_observations(lambda *parts: th.cat(parts), *batches)
+
+
+def chunks(batch: PyTorchObs) -> Iterator[PyTorchObs]:
+    for start in range(0, len(leaves(batch)[0]), CHUNK_SIZE):
+        yield take(batch, slice(start, start + CHUNK_SIZE))
+
+
+def to_tensors(batch: Any, space: spaces.Space, device: th.device) -> PyTorchObs:
+    """Return tensors of shape (n, *space.shape), whatever the leading dimensions were."""
+    if isinstance(space, spaces.Dict):
+        return {key: to_tensors(batch[key], part, device) for key, part in space.items()}  # type: ignore[misc]
+    assert space.shape is not None
+    return th.as_tensor(np.reshape(batch, (-1, *space.shape)), device=device)
+
+
+def example(space: spaces.Space, device: th.device) -> PyTorchObs:
+    """Return a batch of two elements, without drawing on the space's own random stream."""
+    space = deepcopy(space)
+    space.seed(0)
+    return to_tensors(map_observations(lambda *parts: np.stack(parts), space.sample(), space.sample()), space, device)
+
+
+def is_image(space: spaces.Space) -> bool:
+    """Whether the space holds images, as bytes or already normalised."""
+    return is_image_space(space, normalized_image=True)
+
+
+def require_finite(batch: Any, name: str, step: int) -> None:
+    if not all(np.isfinite(part).all() for part in map(np.asarray, leaves(batch)) if part.dtype.kind == "f"):
+        raise ValueError(
+            f"The environment returned NaN or infinity in its {name} at step {step}. "
+            "Training stopped before the policy learned from it."
+        )

@@ -1,0 +1,150 @@
+"""SB3's actor-critic policies, with the input and output scaling that learning from a few demonstrations needs.
+
+The scaling lives inside the policy, so a saved, exported or handed-on policy acts as the trained one does.
+The value network is there for PPO to take over. SAIL never runs it.
+"""
+
+import math
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.distributions import Distribution
+from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
+from stable_baselines3.common.preprocessing import preprocess_obs
+from stable_baselines3.common.torch_layers import (
+    BaseFeaturesExtractor,
+    CombinedExtractor,
+    FlattenExtractor,
+    NatureCNN,
+)
+from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
+from torch import Tensor, nn
+
+from sb3_sail.layers import Rescaler, Standardizer
+from sb3_sail.observations import is_image
+
+# Exploration noise, as a share of half the action range.
+ACTION_STD = 0.2
+# gSDE sums one noise term per hidden unit, so each must be smaller.
+SDE_STD = 0.03
+
+
+class ObservationStandardizer(nn.Module):
+    """Standardises each Box part of preprocessed observations. Images only lose their mean frame."""
+
+    def __init__(self, space: spaces.Space) -> None:
+        super().__init__()
+        parts = space.spaces if isinstance(space, spaces.Dict) else {"observation": space}
+        boxes = {key: part for key, part in parts.items() if isinstance(part, spaces.Box)}
+        self._indices = {key: index for index, key in enumerate(boxes)}
+        self.parts = nn.ModuleList(Standardizer(box.shape, rescale=not is_image(box)) for box in boxes.values())
+
+    def fit(self, observations: PyTorchObs) -> None:
+        for key, index in self._indices.items():
+            self.parts[index].fit(observations[key] if isinstance(observations, dict) else observations)  # type: ignore[operator]
+
+    def forward(self, observations: PyTorchObs) -> PyTorchObs:
+        if isinstance(observations, dict):
+            return observations | {key: self.parts[index](observations[key]) for key, index in self._indices.items()}
+        return self.parts[0](observations) if self._indices else observations
+
+
+class _StandardizingPolicy(BasePolicy):
+    """Sits below ``ActorCriticPolicy``, where every one of its paths to the features passes."""
+
+    standardizer: ObservationStandardizer
+
+    def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> Tensor:
+        return features_extractor(self.standardizer(preprocess_obs(obs, self.observation_space, self.normalize_images)))
+
+
+class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
+    """``MlpPolicy``. It takes every argument of SB3's ``ActorCriticPolicy``; those below differ.
+
+    :param net_arch: By default two layers of 128 units, and none after ``NatureCNN``.
+    :param activation_fn: By default ReLU.
+    :param ortho_init: By default off: cloning generalises better from PyTorch's smaller initial weights.
+    :param log_std_init: By default, noise of 0.2 of half the action range.
+    :param standardize_inputs: Whether cloning first standardises Box observations on the demonstrations.
+        By default it does, except before a custom features extractor, which may rely on the raw values.
+    """
+
+    default_extractor: type[BaseFeaturesExtractor] = FlattenExtractor
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        lr_schedule: Schedule,
+        net_arch: list[int] | dict[str, list[int]] | None = None,
+        activation_fn: type[nn.Module] = nn.ReLU,
+        ortho_init: bool = False,
+        *,
+        log_std_init: float | None = None,
+        standardize_inputs: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
+        extractor = kwargs.setdefault("features_extractor_class", self.default_extractor)
+        if net_arch is None and extractor is not NatureCNN:
+            net_arch = [128, 128]
+        if kwargs.get("optimizer_class", th.optim.Adam) is th.optim.Adam and kwargs.get("optimizer_kwargs") is None:
+            kwargs["optimizer_kwargs"] = {"fused": True}
+        default_log_std = math.log(SDE_STD if kwargs.get("use_sde") else ACTION_STD)
+        super().__init__(
+            observation_space,
+            action_space,
+            lr_schedule,
+            net_arch,
+            activation_fn,
+            ortho_init,
+            log_std_init=default_log_std if log_std_init is None else log_std_init,
+            **kwargs,
+        )
+        if standardize_inputs is None:
+            standardize_inputs = extractor in (FlattenExtractor, NatureCNN, CombinedExtractor)
+        self.standardize_inputs = standardize_inputs
+        self.standardizer = ObservationStandardizer(observation_space)
+        self.rescaler = None
+        if isinstance(action_space, spaces.Box) and not self.squash_output:
+            self.rescaler = Rescaler(*action_bounds(self))
+            if log_std_init is None:
+                half_range = self.rescaler.half_range.where(self.rescaler.half_range > 0, 1.0)
+                self.log_std.data += (half_range if self.log_std.shape[-1] > 1 else half_range.mean()).log()
+
+    def fit_inputs(self, observations: PyTorchObs) -> None:
+        """Standardise the inputs on these observations."""
+        if self.standardize_inputs:
+            self.standardizer.fit(preprocess_obs(observations, self.observation_space, self.normalize_images))
+
+    def _get_action_dist_from_latent(self, latent_pi: Tensor) -> Distribution:
+        if self.rescaler is None:
+            return super()._get_action_dist_from_latent(latent_pi)
+        mean = self.rescaler(self.action_net(latent_pi))
+        return self.action_dist.proba_distribution(mean, self.log_std, *([latent_pi] if self.use_sde else []))
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return super()._get_constructor_parameters() | {
+            "standardize_inputs": self.standardize_inputs,
+            "share_features_extractor": self.share_features_extractor,
+        }
+
+
+class SailCnnPolicy(SailPolicy):
+    """``CnnPolicy``: :class:`SailPolicy` on SB3's ``NatureCNN``."""
+
+    default_extractor = NatureCNN
+
+
+class SailMultiInputPolicy(SailPolicy):
+    """``MultiInputPolicy``: :class:`SailPolicy` on SB3's ``CombinedExtractor``."""
+
+    default_extractor = CombinedExtractor
+
+
+def action_bounds(policy: BasePolicy) -> tuple[Tensor, Tensor]:
+    """Return the flat bounds of a policy's Box actions, in the units of its distribution."""
+    space = policy.action_space
+    assert isinstance(space, spaces.Box)
+    low, high = (th.tensor(x, dtype=th.float32, device=policy.device).flatten() for x in (space.low, space.high))
+    return (-th.ones_like(low), th.ones_like(high)) if policy.squash_output else (low, high)

@@ -1,0 +1,69 @@
+"""The ratio of demonstrated to visited states, which moves the head's read-out to where the head has data."""
+
+from typing import NamedTuple
+
+import torch as th
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sb3_sail.layers import adam, descend, mlp, with_terminal_flag
+
+BATCH_SIZE = 128
+GRADIENT_PENALTY = 0.3
+MAX_RATIO = 3.0
+# A terminal state is absorbing and stands for many steps. Without this weight it would be too rare to learn.
+TERMINAL_WEIGHT = 21.0
+
+
+class EncodedStates(NamedTuple):
+    encoded: Tensor
+    terminal: Tensor
+
+    def sample(self, n: int) -> "EncodedStates":
+        rows = th.randint(len(self.encoded), (n,), device=self.encoded.device)
+        return EncodedStates(self.encoded[rows], self.terminal[rows])
+
+
+class RatioModel(nn.Module):
+    """Logistic regression of demonstrated against visited states, whose logit is ``log(rho / d)``."""
+
+    def __init__(self, n_inputs: int) -> None:
+        super().__init__()
+        self.network = mlp(n_inputs + 1, 1, (128, 128))
+        self.optimizer = adam(self, 1e-3)
+
+    def forward(self, states: EncodedStates) -> Tensor:
+        """Return the log ratio."""
+        return self.network(with_terminal_flag(*states))[..., 0]
+
+    @th.no_grad()
+    def ratio(self, states: EncodedStates) -> Tensor:
+        """Return the ratio, levelling off at ``MAX_RATIO`` so that a few states cannot make up the whole gradient."""
+        return MAX_RATIO * th.sigmoid(self(states) - th.tensor(MAX_RATIO).log())
+
+    def update(self, visited: EncodedStates, shown: EncodedStates) -> None:
+        """Take one step on a sample of each kind of state."""
+        visited, shown = visited.sample(BATCH_SIZE), shown.sample(BATCH_SIZE)
+        ends = [with_terminal_flag(*visited), with_terminal_flag(*shown)]
+        logits = self.network(th.cat(ends)).view(2, -1)
+        losses = F.softplus(th.stack([logits[0], -logits[1]]))
+        weights = th.where(th.stack([visited.terminal, shown.terminal]), TERMINAL_WEIGHT, 1.0)
+        # Limiting the slope between the two kinds keeps the ratio informative far from the demonstrations.
+        between = th.lerp(ends[0], ends[1], th.rand_like(ends[0][:, :1])).requires_grad_()
+        (slope,) = th.autograd.grad(self.network(between).sum(), between, create_graph=True)
+        penalty = slope[:, :-1].square().sum()
+        descend(self.optimizer, ((weights * losses).sum() + GRADIENT_PENALTY * penalty) / BATCH_SIZE)
+
+    @th.no_grad()
+    def accuracy(self, visited: EncodedStates, shown: EncodedStates) -> float:
+        """Return the balanced accuracy: 0.5 where the two kinds of state look alike, 1 where they never do."""
+        return float((self(visited) < 0).float().mean() + (self(shown) > 0).float().mean()) / 2
+
+
+def demonstration_distance(visited: Tensor, shown: Tensor) -> float:
+    """Return the mean distance from a state to the nearest one of the other kind, per square root of a dimension.
+
+    It runs both ways, so straying from the demonstrations counts, and so does missing a part of them.
+    """
+    distances = th.cdist(visited, shown)
+    return float(distances.amin(0).mean() + distances.amin(1).mean()) / 2 / visited.shape[1] ** 0.5

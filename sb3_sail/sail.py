@@ -1,0 +1,421 @@
+"""State Aware Imitation Learning, on-policy."""
+
+import inspect
+import math
+import warnings
+from collections import defaultdict
+from typing import Any, TypeVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, PyTorchObs, Schedule
+from stable_baselines3.common.utils import FloatSchedule, LinearSchedule, obs_as_tensor
+from stable_baselines3.common.vec_env import VecEnv
+from torch import Tensor
+
+from sb3_sail import surrogate
+from sb3_sail.arguments import require_choice, require_count, require_range
+from sb3_sail.base import ACTION_COEF, PRETRAIN_STEPS, WEIGHT_DECAY, ImitationAlgorithm
+from sb3_sail.cloning import actions_to_tensor
+from sb3_sail.heads import HEADS, Head, HeadContext
+from sb3_sail.heads.solvers import Gradient
+from sb3_sail.observations import CHUNK_SIZE, concatenate, require_finite, take
+from sb3_sail.ratio import EncodedStates
+from sb3_sail.rollouts import EpisodeEnds
+from sb3_sail.scores import Scores
+from sb3_sail.transitions import States, Transitions, Window
+
+SelfSAIL = TypeVar("SelfSAIL", bound="SAIL")
+
+LEARNING_RATE = LinearSchedule(3e-4, 1e-5, 1.0)
+TRANSITIONS_PER_BATCH = 2048
+TRANSITIONS_PER_RATIO_UPDATE = 128
+TRANSITIONS_PER_HEAD_UPDATE = 64
+
+
+class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
+    """State Aware Imitation Learning (Schroecker and Isbell, NeurIPS 2017), in the place of PPO.
+
+    It clones the demonstrations, then makes both their actions and their states likely under the policy.
+
+    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or an ``ActorCriticPolicy`` class
+    :param env: An environment id, an ``Env`` or a ``VecEnv``
+    :param learning_rate: The policy's, or a function of the progress remaining (from 1 to 0)
+    :param n_steps: Steps for each environment in a batch. By default, about 2,048 transitions in all
+    :param batch_size: Minibatch size
+    :param n_epochs: Passes over each batch
+    :param gamma: Discount of the backward recursion. Below 1, terminal states are absorbing
+    :param gae_lambda: Trace decay of backward TD
+    :param clip_range: PPO's clipping of the likelihood ratio, or a function of the progress remaining
+    :param clip_range_vf: Has no effect: there is no value function
+    :param normalize_advantage: Whether to scale the state and reward terms to unit size
+    :param ent_coef: Weight of the policy's entropy
+    :param vf_coef: Has no effect: there is no value function
+    :param max_grad_norm: The policy's gradient is clipped to this norm
+    :param use_sde: Whether to explore with gSDE
+    :param sde_sample_freq: Steps between gSDE's noise matrices. At -1, one a rollout
+    :param rollout_buffer_class: By default, SB3's for the observation space
+    :param rollout_buffer_kwargs: Arguments for the rollout buffer
+    :param target_kl: Ends a batch's epochs once the policy has moved 1.5 times this far
+    :param stats_window_size: Episodes over which returns and lengths are averaged in the log
+    :param tensorboard_log: Folder for TensorBoard's events
+    :param policy_kwargs: Arguments for the policy
+    :param verbose: 0 for no output, 1 for information, 2 for debugging
+    :param seed: Seed of the random generators
+    :param device: ``"cpu"``, ``"cuda"``, or ``"auto"`` for a GPU where there is one
+    :param _init_setup_model: Whether to build the networks now
+    :param demonstrations: A ``Demonstrations``, or anything that ``Demonstrations.load`` takes
+    :param head: ``"mlp"``, ``"linear"`` or a ``Head`` class
+    :param head_kwargs: Arguments for the head
+    :param action_coef: Weight of the demonstrated actions' log-likelihood
+    :param state_coef: Weight of the demonstrated states' log-likelihood
+    :param reward_coef: Weight of the environment's reward. By default 0 with demonstrations, and 1 without
+    :param weight_decay: Weight of the prior, half the squared norm of the policy's weights
+    :param pretrain_steps: Cloning updates before the first rollout. At 0 the policy and its inputs stay as given
+    """
+
+    action_space_types = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule = LEARNING_RATE,
+        n_steps: int | None = None,
+        batch_size: int = 256,
+        n_epochs: int = 8,
+        gamma: float = 0.98,
+        gae_lambda: float = 0.9,
+        clip_range: float | Schedule = 0.2,
+        clip_range_vf: float | Schedule | None = None,
+        normalize_advantage: bool = True,
+        ent_coef: float = 0.0,
+        vf_coef: float | None = None,
+        max_grad_norm: float = 10.0,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        rollout_buffer_class: type[RolloutBuffer] | None = None,
+        rollout_buffer_kwargs: dict[str, Any] | None = None,
+        target_kl: float | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        demonstrations: Any = None,
+        head: str | type[Head] = "mlp",
+        head_kwargs: dict[str, Any] | None = None,
+        action_coef: float = ACTION_COEF,
+        state_coef: float = 1.0,
+        reward_coef: float | None = None,
+        weight_decay: float = WEIGHT_DECAY,
+        pretrain_steps: int = PRETRAIN_STEPS,
+    ) -> None:
+        OnPolicyAlgorithm.__init__(
+            self,
+            policy,
+            env,
+            learning_rate=learning_rate,
+            n_steps=n_steps,  # type: ignore[arg-type]
+            gamma=gamma,
+            gae_lambda=gae_lambda,
+            ent_coef=ent_coef,
+            vf_coef=0.0,
+            max_grad_norm=max_grad_norm,
+            use_sde=use_sde,
+            sde_sample_freq=sde_sample_freq,
+            rollout_buffer_class=rollout_buffer_class,
+            rollout_buffer_kwargs=rollout_buffer_kwargs,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=False,
+        )
+        if unused := [name for name, v in (("vf_coef", vf_coef), ("clip_range_vf", clip_range_vf)) if v is not None]:
+            warnings.warn(f"SAIL has no value function, so setting {' or '.join(unused)} has no effect.", stacklevel=2)
+        self._set_objective(demonstrations, action_coef, state_coef, reward_coef, weight_decay, pretrain_steps)
+        self.batch_size = batch_size
+        self.n_epochs = n_epochs
+        self.clip_range = clip_range
+        self.normalize_advantage = normalize_advantage
+        self.target_kl = target_kl
+        self.head_type = head
+        self.head_kwargs = head_kwargs or {}
+        self._default_n_steps: int | None = None
+        if _init_setup_model:
+            self._setup_model()
+
+    def _check_arguments(self) -> None:
+        super()._check_arguments()
+        if self.n_steps is not None:
+            require_count("n_steps", self.n_steps)
+        require_count("n_epochs", self.n_epochs)
+        require_range("gae_lambda", self.gae_lambda, 0, 1)
+        if not callable(self.clip_range):
+            require_range("clip_range", self.clip_range, 0)
+        if self.target_kl is not None:
+            require_range("target_kl", self.target_kl, 0, exclusive=True)
+        if not (isinstance(self.head_type, type) and issubclass(self.head_type, Head)):
+            require_choice("head", self.head_type, HEADS)
+        try:
+            inspect.signature(self._head_class).bind(None, **self.head_kwargs)
+        except TypeError as error:
+            raise ValueError(f"`head_kwargs` do not suit {self._head_class.__name__}: {error}.") from None
+
+    @property
+    def _head_class(self) -> type[Head]:
+        return HEADS[self.head_type] if isinstance(self.head_type, str) else self.head_type
+
+    def _setup_model(self) -> None:
+        # Also after `load`, which may bring another number of environments.
+        if self.env is not None and self.n_steps == self._default_n_steps:
+            self.n_steps = self._default_n_steps = math.ceil(TRANSITIONS_PER_BATCH / self.n_envs)
+        super()._setup_model()
+        self.clip_range = FloatSchedule(self.clip_range)
+        n_parameters = sum(parameter.numel() for parameter in self._actor.values())
+        context = HeadContext(self.observation_space, self.encoder.n_features, n_parameters, self.device)
+        self.head = self._head_class(context, **self.head_kwargs).to(self.device)
+        self._window = Window()
+        self._is_solved = False
+
+    def learn(
+        self: SelfSAIL,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 1,
+        tb_log_name: str = "SAIL",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> SelfSAIL:
+        """Clone, on the first call only, then learn from the environment. ``learn(0)`` clones and stops."""
+        with self._own_random_stream():
+            return super().learn(
+                total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+            )
+
+    def collect_rollouts(
+        self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
+    ) -> bool:
+        """Collect as PPO does, but keep the episodes' last observations, and leave the rewards as they are."""
+        self.policy.set_training_mode(False)
+        rollout_buffer.reset()
+        self._episode_ends = EpisodeEnds(absorbing=self.gamma < 1)
+        values = th.zeros(env.num_envs, 1, device=self.device)  # The buffer and callbacks expect some.
+        if self.use_sde:
+            self.policy.reset_noise(env.num_envs)
+        callback.on_rollout_start()
+
+        for n_steps in range(n_rollout_steps):
+            if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
+                self.policy.reset_noise(env.num_envs)
+            require_finite(self._last_obs, "observation", self.num_timesteps)
+            obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
+            actions, clipped_actions, log_probs = self._explore(obs_tensor)
+            new_obs, rewards, dones, infos = env.step(clipped_actions)
+            self.num_timesteps += env.num_envs
+
+            callback.update_locals(locals())
+            if not callback.on_step():
+                return False
+
+            self._update_info_buffer(infos, dones)
+            self._episode_ends.note(n_steps, new_obs, dones, infos, self.num_timesteps)
+            rollout_buffer.add(self._last_obs, actions, rewards, self._last_episode_starts, values, log_probs)  # type: ignore[arg-type]
+            self._last_obs, self._last_episode_starts = new_obs, dones  # type: ignore[assignment]
+
+        require_finite(self._last_obs, "observation", self.num_timesteps)
+        callback.update_locals(locals())
+        callback.on_rollout_end()
+        return True
+
+    @th.no_grad()
+    def _explore(self, observations: PyTorchObs) -> tuple[np.ndarray, np.ndarray, Tensor]:
+        """Return the actions as drawn, the actions as the environment takes them, and their log-probabilities."""
+        distribution = self.policy.get_distribution(observations)
+        drawn = distribution.sample()
+        log_probs = distribution.log_prob(drawn)
+        actions = drawn.cpu().numpy().reshape(-1, *self.action_space.shape)  # type: ignore[misc]
+        if not isinstance(self.action_space, spaces.Box):
+            return actions, actions, log_probs
+        if self.policy.squash_output:
+            return actions, self.policy.unscale_action(actions), log_probs
+        return actions, np.clip(actions, self.action_space.low, self.action_space.high), log_probs
+
+    def train(self) -> None:
+        """One iteration on the rollout just collected."""
+        scores, batch = self._read_rollout()
+        window = self._window.add(batch)
+        shown = self._update_ratio(window, batch)
+        self._update_head(window, scores)
+        gradients = self._read_out(shown)
+        self._ascend(scores, gradients)
+
+    def _read_rollout(self) -> tuple[Scores, Transitions]:
+        buffer = self.rollout_buffer
+        rollout = self._episode_ends.read(buffer, self._last_obs)
+        scores = Scores(
+            self.policy,
+            list(self._actor.values()),
+            take(rollout.observations, slice(rollout.before.numel())),
+            actions_to_tensor(buffer.actions, self.policy),
+            buffer.to_torch(buffer.log_probs).flatten(),
+        )
+        rewards = buffer.rewards if self.reward_coef else np.zeros_like(buffer.rewards)
+        require_finite(rewards, "reward", self.num_timesteps)
+        self._fit_encoder(rollout.observations)
+        states = self._states(rollout.observations, rollout.terminal)
+        projected = scores.projections().unflatten(0, rollout.before.shape)
+        return scores, Transitions(states, *rollout[2:], buffer.to_torch(rewards), projected)
+
+    def _states(self, observations: PyTorchObs, terminal: Tensor | None = None) -> States:
+        encoded = self.encoder(observations)
+        if terminal is None:
+            terminal = encoded.new_zeros(len(encoded), dtype=th.bool)
+        return States(encoded, self.head.embed(observations, encoded), terminal, encoded.new_ones(len(encoded)))
+
+    def _with_ratio(self, states: States) -> States:
+        if self._needs_demonstrations:
+            states.ratio.copy_(self.ratio_model.ratio(states.for_ratio()))
+        return states
+
+    def _update_ratio(self, window: Transitions, batch: Transitions) -> States | None:
+        """Teach the ratio model, put its estimates in the window, and return the demonstrated states."""
+        if self._fitted is None:
+            return None
+        shown = self._states(*self._demonstrated_states())
+        visited: EncodedStates = window.visited
+        for _ in range(math.ceil(batch.after.numel() / TRANSITIONS_PER_RATIO_UPDATE)):
+            self.ratio_model.update(visited, shown.for_ratio())
+        self._log_closeness(batch.visited, shown.for_ratio())
+        self._with_ratio(window.states)
+        return self._with_ratio(shown)
+
+    def _update_head(self, window: Transitions, scores: Scores) -> None:
+        n_updates = math.ceil(len(scores) / TRANSITIONS_PER_HEAD_UPDATE)
+        self.head.learn_features(window, n_updates, self.gamma, self.gae_lambda)
+        self.logger.record("sail/td_error", self.head.solve(window, scores, self.gamma, self.gae_lambda))
+        self._is_solved = True
+
+    def _read_out(self, shown: States | None) -> dict[str, Gradient]:
+        """Return the state and reward terms' gradients, each times its weight."""
+        terms = {}
+        if shown is not None and self.state_coef:
+            terms["state"] = self._rescale(self.head.state_gradient(shown), self.state_coef, "state")
+        if self.reward_coef:
+            terms["reward"] = self._rescale(self.head.reward_gradient(), self.reward_coef, "reward")
+        return terms
+
+    def _rescale(self, gradient: Gradient, coef: float, name: str) -> Gradient:
+        if gradient.vector is not None:
+            values, size = gradient.vector, gradient.vector.norm()
+        else:
+            assert gradient.weights is not None
+            values = self.head.without_baseline(gradient.weights)
+            values = values - values.mean()
+            size = values.square().mean().sqrt()
+        self.logger.record(f"sail/{name}_signal", size.item())
+        values = coef * (values / size.clamp_min(1e-8) if self.normalize_advantage else values)
+        return Gradient(weights=values) if gradient.vector is None else Gradient(vector=values)
+
+    def _ascend(self, scores: Scores, gradients: dict[str, Gradient]) -> None:
+        clip_range = self.clip_range(self._current_progress_remaining)  # type: ignore[operator]
+        self._update_learning_rate(self.policy.optimizer)
+        sample = th.randperm(len(scores), device=self.device)[:CHUNK_SIZE]
+        losses, _ = self._losses(scores, gradients, sample, clip_range)
+        self._log_terms({name: losses[name] for name in ("state", "action", "reward") if name in losses})
+
+        self.policy.set_training_mode(True)
+        history: dict[str, list[Tensor]] = defaultdict(list)
+        for _ in range(self.n_epochs):
+            self._n_updates += 1
+            if not self._run_epoch(scores, gradients, clip_range, history):
+                break
+        self.policy.set_training_mode(False)
+        self._log_update(history, clip_range)
+
+    def _run_epoch(
+        self, scores: Scores, gradients: dict[str, Gradient], clip_range: float, history: dict[str, list[Tensor]]
+    ) -> bool:
+        """Pass over the batch once, and return whether the policy is still within ``target_kl``."""
+        for rows in th.randperm(len(scores), device=self.device).split(self.batch_size):
+            losses, figures = self._losses(scores, gradients, rows, clip_range)
+            for name, value in figures.items():
+                history[name].append(value.detach())
+            if self.target_kl is not None and surrogate.approximate_kl(figures["log_change"]) > 1.5 * self.target_kl:
+                return False
+            if losses:
+                self._step(self.policy.optimizer, figures["train/loss"])
+        return True
+
+    def _losses(
+        self, scores: Scores, gradients: dict[str, Gradient], rows: Tensor, clip_range: float
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """Return the weighted terms of the loss on a minibatch, and figures for the log."""
+        observations, actions, n = take(scores.observations, rows), scores.actions[rows], len(rows)
+        action_term = self._action_term if self.action_coef else None
+        if action_term is not None:  # One forward pass serves both kinds of step.
+            shown_observations, shown_actions = action_term.sample()
+            observations, actions = concatenate(observations, shown_observations), th.cat([actions, shown_actions])
+        distribution = self.policy.get_distribution(observations)
+        log_prob = distribution.log_prob(actions)[:n]
+        log_change = log_prob - scores.old_log_prob[rows]
+
+        losses, figures = {}, {"log_change": log_change}
+        for name, (weights, vector) in gradients.items():
+            if weights is not None:
+                losses[name] = surrogate.clipped_loss(weights[rows], log_change, clip_range)
+            elif vector is not None:
+                losses[name] = surrogate.linear_loss(vector, scores.parameters, log_change, clip_range)
+            figures[f"sail/{name}_loss"] = losses[name]
+        figures["train/policy_gradient_loss"] = sum(losses.values(), log_prob.new_zeros(()))
+        if action_term is not None:
+            figures["sail/action_loss"] = action_term.losses(distribution, actions)[n:].mean()
+            losses["action"] = self.action_coef * figures["sail/action_loss"]
+        entropy = distribution.entropy() if self.ent_coef else None
+        figures["train/entropy_loss"] = log_prob.mean() if entropy is None else -entropy[:n].mean()
+        if self.ent_coef:
+            losses["entropy"] = self.ent_coef * figures["train/entropy_loss"]
+        if self._action_units is not None:
+            losses["bounds"] = self._action_units.overshoot(distribution.mode()[:n])
+        figures["train/loss"] = sum(losses.values(), log_prob.new_zeros(()))
+        return losses, figures
+
+    def _log_update(self, history: dict[str, list[Tensor]], clip_range: float) -> None:
+        log_change = th.cat(history.pop("log_change"))
+        self.logger.record("train/approx_kl", surrogate.approximate_kl(log_change).item())
+        self.logger.record("train/clip_fraction", (log_change.expm1().abs() > clip_range).float().mean().item())
+        self.logger.record("train/clip_range", clip_range)
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        for name, values in history.items():
+            self.logger.record(name, th.stack(values).mean().item())
+
+    def state_distribution_gradient(self, observations: np.ndarray | dict[str, np.ndarray]) -> dict[str, Tensor]:
+        """Return the head's estimate of the gradient of the log state distribution.
+
+        :param observations: One or many, as ``predict`` takes them.
+        :return: For each parameter that actions depend on, a tensor of shape (n, *parameter.shape).
+        """
+        if not self._is_solved:
+            raise ValueError("The head is solved on recent experience, so it needs one rollout first: call `learn`.")
+        self.policy.set_training_mode(False)
+        flat = self.head.gradient_at(self._with_ratio(self._states(self.policy.obs_to_tensor(observations)[0])))
+        parts = flat.split([parameter.numel() for parameter in self._actor.values()], 1)
+        return {name: part.unflatten(1, p.shape) for (name, p), part in zip(self._actor.items(), parts, strict=True)}
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_window", "_episode_ends", "_is_solved"]
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        names, tensors = super()._get_torch_save_params()
+        return [*names, "head", *(["head.optimizer"] if hasattr(self.head, "optimizer") else [])], tensors
