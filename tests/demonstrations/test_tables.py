@@ -1,0 +1,117 @@
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from sb3_sail.demonstrations import DemonstrationError, Demonstrations
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+CLEAN = """episode,obs_0,obs_1,action_0,reward,terminated
+0,0.5,1.25,1,-1.0,False
+0,1.5,2.25,0,-2.0,True
+1,2.5,3.25,2,-3.0,False
+"""
+EXPECTED = [([[0.5, 1.25], [1.5, 2.25]], [1, 0], [-1, -2], True), ([[2.5, 3.25]], [2], [-3], False)]
+
+
+def contents(demonstrations):
+    return [
+        (e.observations.tolist(), e.actions.ravel().tolist(), e.rewards.tolist(), e.terminated) for e in demonstrations
+    ]
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, encoding="utf-8", **arguments):
+        (tmp_path / "a.csv").write_bytes(text.encode(encoding))
+        return Demonstrations.load(tmp_path / "a.csv", **arguments)
+
+    return load
+
+
+AS_SAVED = {
+    "clean": CLEAN,
+    "semicolons": CLEAN.replace(",", ";"),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "tabs": CLEAN.replace(",", "\t"),
+    "byte-order mark": "\ufeff" + CLEAN,
+    "Windows line ends": CLEAN.replace("\n", "\r\n"),
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n,,,,,\n  \n"),
+    "capitals": CLEAN.upper(),
+    "spaces": CLEAN.replace(",", " , ").replace("obs_", "Obs "),
+    "title": "Recorded on Monday, by hand\n\n" + CLEAN,
+    "empty last column": CLEAN.replace("\n", ",\n"),
+    "flags as numbers": CLEAN.replace("False", "").replace("True", "1"),
+    "named episodes": CLEAN.replace("\n0,", "\nsecond,").replace("\n1,", "\nfirst,"),
+    "no episode column": "".join(line.partition(",")[2] for line in CLEAN.splitlines(keepends=True)),
+    "index column": pd.read_csv(io.StringIO(CLEAN)).to_csv(),
+}
+
+
+@pytest.mark.parametrize("form", AS_SAVED)
+def test_tables_as_people_save_them(load, form):
+    assert contents(load(AS_SAVED[form])) == EXPECTED
+
+
+def test_parquet_and_data_frames_with_the_episode_as_index(tmp_path):
+    frame = pd.read_csv(io.StringIO(CLEAN)).set_index("episode").assign(terminated=False)
+    frame.to_parquet(tmp_path / "a.parquet")
+    for source in (frame, tmp_path / "a.parquet"):
+        assert contents(Demonstrations.load(source)) == [(*parts[:3], False) for parts in EXPECTED]
+
+
+def test_columns_sort_by_number(load):
+    numbers = sorted(map(str, range(12)))
+    (episode,) = load(",".join(f"obs_{number}" for number in numbers) + "\n" + ",".join(numbers))
+    np.testing.assert_array_equal(episode.observations, [range(12)])
+
+
+def test_other_names_are_given_as_arguments(load):
+    text = CLEAN.replace("episode,obs_0,obs_1,action_0", "Run,x,X,push")
+    assert contents(load(text, columns={"observations": ["x", "X"], "actions": "push", "episode": "run"})) == EXPECTED
+    with pytest.warns(UserWarning, match="no actions column.*push"):
+        assert not load(text, columns={"observations": ["x", "X"], "episode": "run"}).has_actions
+    with pytest.raises(DemonstrationError, match=r"0 of the columns .* are called 'y'"):
+        load(text, columns={"observations": ["x", "y"]})
+    with pytest.raises(DemonstrationError, match=r"keys \['obs'\]"):
+        load(CLEAN, columns={"obs": ["x"]})
+
+
+@pytest.mark.parametrize("flags", [("True", ""), ("False", "True")])
+def test_a_closing_row_without_an_action_is_the_last_observation(load, flags):
+    episode = load(CLEAN.replace("True", "{}\n0,8,9,,,{}".format(*flags)))[0]
+    assert contents([episode]) == [([[0.5, 1.25], [1.5, 2.25], [8, 9]], [1, 0], [-1, -2], True)]
+
+
+REFUSED = {
+    "line 5 has 'high' in column 'obs_0'": "\n" + CLEAN.replace("2.5,", "high,"),
+    "line 3 has a blank or NaN in column 'obs_1'": CLEAN.replace("2.25", ""),
+    "line 2 has a blank or NaN in column 'action_0'": CLEAN.replace("1.25,1", "1.25,"),
+    "line 3 has 'maybe' in column 'terminated'": CLEAN.replace("True", "maybe"),
+    "line 2 is marked as an end": CLEAN.replace("False", "True"),
+    "line 4 has no episode": CLEAN.replace("\n1,", "\n,"),
+    "line 5 goes back to an earlier episode": CLEAN + "0,1,1,1,1,False\n",
+    "line 3 has a step that does not follow": CLEAN.replace("reward", "step"),
+    "does not match the header.*line 3": CLEAN.replace("2.25", "2,25"),
+    "does not match the header.*line 2": CLEAN.replace(".", ","),
+    "same decimal mark": CLEAN.replace(",", ";").replace("2.25", "2,250"),
+    "repeat or a gap": CLEAN.replace("obs_1", "OBS_0"),
+    r"\['obs_0', 'obs_2'\]": CLEAN.replace("obs_1", "obs_2"),
+    "found the columns .*'x_0'.* expected .*obs_0": CLEAN.replace("obs", "x"),
+    "no steps": CLEAN.splitlines()[0],
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_refusals_name_the_place(load, message):
+    with pytest.raises(DemonstrationError, match=rf"a\.csv: .*{message}"):
+        load(REFUSED[message])
+
+
+def test_other_encodings_and_large_files_are_refused(load):
+    with pytest.raises(DemonstrationError, match="not UTF-8"):
+        load(CLEAN, "utf-16")
+    with pytest.raises(DemonstrationError, match="max_bytes"):
+        load(CLEAN, max_bytes=10)
