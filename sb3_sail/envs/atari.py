@@ -21,9 +21,7 @@ def is_atari(env_id: str) -> bool:
 
 def make_atari(env_id: str, **env_kwargs: Any) -> gym.Env:
     """
-    Make a game that shows single 84 x 84 grey frames, four console frames apart.
-
-    An episode is a whole game, and rewards are the game's own score. Stack frames with ``VecFrameStack``.
+    Make a game inside the pipeline of ``wrap_atari``.
 
     :param env_id: Such as ``PongNoFrameskip-v4`` or ``ALE/Pong-v5``. The id decides whether actions are sticky.
     :param env_kwargs: Passed to ``gymnasium.make``.
@@ -31,15 +29,22 @@ def make_atari(env_id: str, **env_kwargs: Any) -> gym.Env:
     import ale_py
 
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    # AtariWrapper skips the frames, so the emulator must not do so as well.
-    fixed = {"frameskip": 1, "obs_type": "rgb"}
-    for name, value in fixed.items():
-        if env_kwargs.setdefault(name, value) != value:
+    return wrap_atari(gym.make(env_id, **({"frameskip": 1} | env_kwargs)))
+
+
+def wrap_atari(env: gym.Env) -> gym.Env:
+    """
+    Make a game show single 84 x 84 grey frames, four console frames apart. Stack them with ``VecFrameStack``.
+
+    An episode is a whole game, and rewards are the game's own score.
+
+    :param env: A game made with ``frameskip=1``.
+    """
+    made_with = env.spec.kwargs if env.spec else {}
+    for name, value in {"frameskip": 1, "obs_type": "rgb"}.items():
+        if made_with.get(name, value) != value:
             raise ValueError(f"the Atari pipeline skips and shrinks frames itself, so it needs {name}={value!r}")
-    env: gym.Env = AtariWrapper(
-        gym.make(env_id, **env_kwargs), frame_skip=FRAME_SKIP, terminal_on_life_loss=False, clip_reward=False
-    )
-    env = StallGuard(env)
+    env = StallGuard(AtariWrapper(env, frame_skip=FRAME_SKIP, terminal_on_life_loss=False, clip_reward=False))
     env.metadata = {**env.metadata, "render_fps": CONSOLE_FRAMES_PER_SECOND // FRAME_SKIP}
     return env
 

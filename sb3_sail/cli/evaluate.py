@@ -1,0 +1,81 @@
+"""``sb3-sail evaluate``."""
+
+import json
+import sys
+from contextlib import nullcontext, redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from sb3_sail.cli import options
+from sb3_sail.experiments.arguments import parse_assignments
+from sb3_sail.experiments.errors import UsageError
+from sb3_sail.experiments.files import prepare_output
+
+
+def evaluate(
+    run: Annotated[Path, typer.Argument(help="A run folder.")],
+    episodes: Annotated[int, typer.Option(min=1, help="Episodes to play.")] = 10,
+    seed: Annotated[
+        int | None,
+        typer.Option(min=0, max=options.MAX_SEED, help="Seed of the first episode.  [default: as during training]"),
+    ] = None,
+    stochastic: Annotated[bool, typer.Option("--stochastic", help="Sample actions, not the likeliest.")] = False,
+    checkpoint: options.Checkpoint = None,
+    env_args: options.EnvArgs = None,
+    as_json: options.AsJson = False,
+    video: Annotated[Path | None, typer.Option(metavar="FILE.mp4", help="Film the first episode.")] = None,
+    overwrite: options.Overwrite = False,
+    render: Annotated[bool, typer.Option("--render", help="Show the episodes in a window.")] = False,
+    threads: options.Threads = None,
+    device: options.Device = "auto",
+) -> None:
+    """Score a run's policy on whole episodes."""
+    if render and video is not None:
+        raise UsageError("--render and --video cannot be used together")
+    if video is not None:
+        prepare_output(video, overwrite)
+
+    from stable_baselines3.common.utils import set_random_seed
+
+    from sb3_sail.experiments import evaluation
+    from sb3_sail.experiments.agents import Agent
+    from sb3_sail.experiments.run_folder import RunFolder
+    from sb3_sail.experiments.runtime import torch_threads
+    from sb3_sail.experiments.video import check_window, filming
+
+    seed = evaluation.EVALUATION_SEED if seed is None else seed
+    # Whatever an environment prints must stay out of the JSON.
+    with redirect_stdout(sys.stderr):
+        folder = RunFolder(run)
+        steps = folder.checkpoint(checkpoint).steps
+        agent = Agent.from_run(folder, steps, device).with_env_kwargs(parse_assignments(env_args))
+        if render:
+            check_window(agent.task, "human", "--render")
+        set_random_seed(seed)
+        with (
+            torch_threads(threads, agent.model.observation_space),
+            nullcontext() if video is None else filming(agent.task, video) as watcher,
+        ):
+            summary = evaluation.evaluate(
+                agent.model,
+                agent.task,
+                episodes,
+                normalizer=agent.normalization,
+                seed=seed,
+                deterministic=not stochastic,
+                render=render,
+                watcher=watcher,
+                film_first=video is not None,
+            ).summary()
+
+    if as_json:
+        played = {"env": agent.task.env_id, "steps": steps, "seed": seed, "deterministic": not stochastic}
+        print(json.dumps(summary | played))
+        return
+    print(f"{agent.task.env_id} after {steps:,} steps, over {episodes} episodes")
+    print("Return: {mean_return:.1f} +/- {std_return:.1f}, from {min_return:.1f} to {max_return:.1f}".format(**summary))
+    print(f"Length: {summary['mean_length']:.1f}")
+    if video is not None:
+        print(f"Video:  {video}")

@@ -1,0 +1,84 @@
+"""The flags that several commands share, and what they build."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from sb3_sail.demonstrations.readers.options import DEFAULT_MAX_BYTES
+from sb3_sail.experiments.arguments import parse_assignments
+from sb3_sail.experiments.errors import UsageError
+from sb3_sail.experiments.sources import DemonstrationSource
+
+if TYPE_CHECKING:
+    from sb3_sail.experiments.tasks import Task
+
+GIB = 2**30
+DEFAULT_MAX_GIB = DEFAULT_MAX_BYTES / GIB
+# NumPy takes no seed from 2**32 up, and episodes count up from the one given.
+MAX_SEED = 2**31
+
+Env = Annotated[str | None, typer.Option(metavar="ID", help="A Gymnasium id, such as Hopper-v5.")]
+EnvArgs = Annotated[
+    list[str] | None,
+    typer.Option("--env-arg", metavar="NAME=VALUE", help="An argument of the environment. Repeatable."),
+]
+Imports = Annotated[
+    list[str] | None,
+    typer.Option("--import", metavar="MODULE", help="A module that registers the environment. Repeatable."),
+]
+FrameStack = Annotated[
+    int | None, typer.Option(min=1, help="Observations that the policy sees at once.  [default: 1; Atari: 4]")
+]
+FirstEpisodes = Annotated[int | None, typer.Option("--episodes", min=1, help="Use only the first N demonstrations.")]
+Trusted = Annotated[bool, typer.Option("--trusted", help="Read pickle files, which can run any code.")]
+MaxGib = Annotated[float, typer.Option(min=0, help="Refuse demonstrations that unpack to more than this many GiB.")]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="ROLE=NAMES", help="A table's columns, as in observations=x,y. Repeatable."),
+]
+Checkpoint = Annotated[
+    int | None, typer.Option(metavar="STEPS", help="Use the run's checkpoint at this step; 0 is the cloned policy.")
+]
+Threads = Annotated[int | None, typer.Option(min=1, help="Torch threads.  [default: 1; with images: torch's choice]")]
+Device = Annotated[str, typer.Option(help="Torch device.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output file if it exists.")]
+
+
+def make_task(env: str, env_args: list[str] | None, imports: list[str] | None, frame_stack: int | None) -> "Task":
+    from sb3_sail.experiments.tasks import Task
+
+    return Task(env, parse_assignments(env_args), tuple(imports or ()), frame_stack)
+
+
+def make_source(
+    locations: list[str], episodes: int | None, trusted: bool, max_gib: float, columns: list[str] | None
+) -> DemonstrationSource:
+    # Not read as YAML: a column may well be called 1, on or null.
+    names: dict[str, Any] = {}
+    for assignment in columns or ():
+        role, equals, text = assignment.partition("=")
+        if not equals:
+            raise UsageError(f"expected --column ROLE=NAMES, got {assignment!r}")
+        names[role] = text.split(",") if "," in text else text or None
+    return DemonstrationSource(tuple(locations), episodes, trusted, max_gib * GIB, names)
+
+
+def given_flags(context: typer.Context) -> dict[str, str]:
+    """The flags that the user typed, by the names of their parameters."""
+    flags = {}
+    for parameter in context.command.params:
+        source = context.get_parameter_source(parameter.name or "")
+        if parameter.name and parameter.opts[0].startswith("-") and source and source.name == "COMMANDLINE":
+            flags[parameter.name] = parameter.opts[0]
+    return flags
+
+
+def refuse_flags(context: typer.Context, names: set[str], reason: str) -> None:
+    """Refuse flags that would otherwise be ignored."""
+    if flags := [flag for name, flag in given_flags(context).items() if name in names]:
+        raise UsageError(f"{', '.join(flags)} cannot be used {reason}")
+
+
+def say(line: str) -> None:
+    print(line, flush=True)

@@ -1,0 +1,95 @@
+"""Keyword arguments as text and as plain data. Nothing here is passed to ``eval``."""
+
+import pkgutil
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import yaml
+
+from sb3_sail.experiments.errors import UsageError
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML that also reads ``3e-4`` and ``None`` as Python does."""
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
+_Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("^None$"), ["N"])
+
+
+def parse_value(text: str) -> Any:
+    """
+    Read YAML.
+
+    :param text: A value, or a whole document.
+    """
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise UsageError(f"cannot read {text!r} as a value; write it as 0.5, true, text, [1, 2] or {{a: 1}}") from error
+
+
+def parse_assignments(assignments: Iterable[str] | None) -> dict[str, Any]:
+    """
+    Read ``NAME=VALUE`` pairs. A dot in a name reaches into a dict.
+
+    :param assignments: Such as ``policy_kwargs.net_arch=[64, 64]``.
+    """
+    arguments: dict[str, Any] = {}
+    for assignment in assignments or ():
+        name, _, text = assignment.partition("=")
+        if not name or not text:
+            raise UsageError(f"expected NAME=VALUE, got {assignment!r}")
+        value = parse_value(text)
+        for key in reversed(name.split(".")):
+            value = {key.strip(): value}
+        arguments = merge(arguments, value)
+    return arguments
+
+
+def merge(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """
+    Combine two dicts, and the dicts inside them.
+
+    :param base: The starting values.
+    :param overrides: The values that win.
+    """
+    merged = dict(base)
+    for key, value in overrides.items():
+        both_dicts = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = merge(base[key], value) if both_dicts else value
+    return merged
+
+
+def build_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    """
+    Turn plain data into what an algorithm takes.
+
+    :param arguments: In these, ``import:torch.nn.Tanh`` stands for that object,
+        and ``linear:3e-4`` for a schedule that falls from that value to zero.
+    """
+    return {name: _build(name, value) for name, value in arguments.items()}
+
+
+def _build(name: str, value: Any) -> Any:
+    from stable_baselines3.common.utils import LinearSchedule
+
+    from sb3_sail.experiments.tasks import import_user_module
+
+    if isinstance(value, dict):
+        return build_arguments(value)
+    if name == "train_freq" and isinstance(value, list):
+        return tuple(value)
+    if not isinstance(value, str):
+        return value
+    kind, _, rest = value.partition(":")
+    try:
+        if kind == "import" and rest:
+            import_user_module(rest.split(".")[0])
+            return pkgutil.resolve_name(rest)
+        if kind == "linear" and rest:
+            return LinearSchedule(float(rest), 0.0, end_fraction=1.0)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"{name}={value}: {error}") from error
+    return value

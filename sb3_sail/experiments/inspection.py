@@ -1,0 +1,110 @@
+"""What a set of demonstrations holds, as plain data and as text."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from sb3_sail.demonstrations import Demonstrations
+from sb3_sail.demonstrations.episode import count_rows, named_arrays
+from sb3_sail.demonstrations.fitting import FittedDemonstrations
+from sb3_sail.experiments.sources import episode_returns
+from sb3_sail.experiments.tasks import Task
+
+
+def describe(demonstrations: Demonstrations, task: Task | None = None) -> dict[str, Any]:
+    """
+    Summarise demonstrations.
+
+    :param demonstrations: The episodes.
+    :param task: An environment that they must fit.
+    :raises DemonstrationError: If they do not.
+    """
+    parts: dict[str, list[np.ndarray]] = {}
+    for episode in demonstrations:
+        for name, array in named_arrays(episode.observations):
+            parts.setdefault(name, []).append(array)
+        if episode.actions is not None:
+            parts.setdefault("actions", []).append(episode.actions)
+    notes = _oddities(demonstrations, parts)
+    if task is not None:
+        with collecting_warnings(notes), closing(task.make_vec_env(1, seed=0)) as env:
+            FittedDemonstrations(demonstrations, BaseAlgorithm._wrap_env(env, verbose=0))
+    return {
+        "episodes": len(demonstrations),
+        "steps": demonstrations.n_steps,
+        "terminated": sum(episode.terminated for episode in demonstrations),
+        "lengths": [episode.n_steps for episode in demonstrations],
+        "returns": episode_returns(demonstrations),
+        "spaces": {name: _space_of(arrays) for name, arrays in parts.items()},
+        "fits": None if task is None else task.env_id,
+        "warnings": notes,
+    }
+
+
+def format_description(description: dict[str, Any]) -> str:
+    """
+    Lay out a summary for a terminal.
+
+    :param description: What ``describe`` returned, with a run's ``evaluations`` if there are any.
+    """
+    episodes, terminated = description["episodes"], description["terminated"]
+    rows = [
+        ("episodes", f"{episodes} ({terminated} terminated, {episodes - terminated} cut off)"),
+        ("steps", f"{description['steps']:,}"),
+        ("lengths", _spread(description["lengths"])),
+        ("returns", "not stored" if description["returns"] is None else _spread(description["returns"])),
+    ]
+    for name, space in description["spaces"].items():
+        rows.append((name, f"{tuple(space['shape'])} {space['dtype']}, from {space['min']:.4g} to {space['max']:.4g}"))
+    if description["fits"]:
+        rows.append(("fits", description["fits"]))
+    for evaluation in description.get("evaluations", ()):
+        rows.append((f"at {evaluation['steps']:,} steps", f"returns {_spread(evaluation['returns'])}"))
+    rows += [("warning", note) for note in description["warnings"]]
+    width = max(len(name) for name, _ in rows)
+    return "\n".join(f"{name:<{width}}  {text}" for name, text in rows)
+
+
+@contextmanager
+def collecting_warnings(messages: list[str]) -> Iterator[None]:
+    """
+    Gather a block's warnings in place of showing them.
+
+    :param messages: Their texts are appended to this.
+    """
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        yield
+    messages.extend(dict.fromkeys(str(warning.message) for warning in caught))
+
+
+def _space_of(arrays: list[np.ndarray]) -> dict[str, Any]:
+    return {
+        "shape": list(arrays[0].shape[1:]),
+        "dtype": str(arrays[0].dtype),
+        "min": float(min(array.min() for array in arrays)),
+        "max": float(max(array.max() for array in arrays)),
+    }
+
+
+def _oddities(demonstrations: Demonstrations, parts: dict[str, list[np.ndarray]]) -> list[str]:
+    notes = []
+    if not demonstrations.has_actions:
+        notes.append("there are no actions, so nothing is cloned and the state term works alone")
+    if unfinished := sum(count_rows(episode.observations) == episode.n_steps for episode in demonstrations):
+        notes.append(f"the last observation is missing from {unfinished} episodes; the one before it stands in")
+    for name, arrays in parts.items():
+        if arrays[0].ndim > 2:
+            continue
+        constant = np.flatnonzero(np.all([(array == arrays[0][0]).all(axis=0) for array in arrays], axis=0))
+        if len(constant):
+            notes.append(f"{name} never change" + (f" in columns {constant.tolist()}" if arrays[0].ndim == 2 else ""))
+    return notes
+
+
+def _spread(values: list[float]) -> str:
+    return f"mean {np.mean(values):.1f} +/- {np.std(values):.1f}, from {min(values):.6g} to {max(values):.6g}"

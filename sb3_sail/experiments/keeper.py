@@ -1,0 +1,93 @@
+"""The callback that keeps a run folder up to date while its model learns."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from stable_baselines3.common.callbacks import BaseCallback
+
+from sb3_sail.experiments.evaluation import evaluate
+from sb3_sail.experiments.normalization import Normalization
+from sb3_sail.experiments.run_folder import RunFolder
+
+QUARTERS = 4
+
+
+class RunKeeper(BaseCallback):
+    """
+    Save checkpoints, evaluate after cloning and at each quarter, and turn Ctrl-C into a saved stop.
+
+    Evaluations are only reported: nothing here chooses a policy by them.
+
+    :param run: The folder.
+    :param total_steps: The length of the whole run.
+    :param report: Takes a line of progress after each evaluation.
+    """
+
+    def __init__(self, run: RunFolder, total_steps: int, report: Callable[[str], None]) -> None:
+        super().__init__()
+        self.run, self.total_steps, self.report = run, total_steps, report
+        self.stopped = False
+        self._stop_requested = False
+        self._last_quarter = max((evaluation["quarter"] for evaluation in run.evaluations()), default=-1)
+        self._last_saved = time.monotonic()
+        self._steps_learned_from = 0
+        self._previous_handlers: dict[int, Any] = {}
+
+    def finish(self) -> None:
+        """Save and evaluate the policy that ``learn`` left."""
+        self._save()
+        self.run.publish()
+        last_quarter = QUARTERS if self.total_steps else 0
+        if self._last_quarter < last_quarter:
+            self._evaluate(last_quarter)
+
+    def restore_signal_handlers(self) -> None:
+        """Let Ctrl-C interrupt at once again."""
+        while self._previous_handlers:
+            signal.signal(*self._previous_handlers.popitem())
+
+    def _on_training_start(self) -> None:
+        # Not sooner: cloning would ignore the request, and leaves nothing to resume until it ends.
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._previous_handlers[number] = signal.signal(number, self._request_stop)
+
+    def _request_stop(self, *_: Any) -> None:
+        self._stop_requested = True
+        self.restore_signal_handlers()
+
+    def _on_rollout_start(self) -> None:
+        self._steps_learned_from = self.model.num_timesteps
+        quarter = QUARTERS * self.model.num_timesteps // self.total_steps
+        if quarter > self._last_quarter:
+            self._save()
+            self._evaluate(quarter)
+        elif time.monotonic() - self._last_saved >= self.run.settings.checkpoint_seconds:
+            self._save()
+
+    def _on_step(self) -> bool:
+        if self._stop_requested:
+            # The unfinished rollout is dropped, so a resumed run takes those steps again.
+            self.model.num_timesteps = self._steps_learned_from
+            self._save()
+            self.stopped = True
+        return not self.stopped
+
+    def _save(self) -> None:
+        self.run.save_checkpoint(self.model)
+        self._last_saved = time.monotonic()
+
+    def _evaluate(self, quarter: int) -> None:
+        settings, steps = self.run.settings, self.model.num_timesteps
+        normalization = Normalization.of(self.model.get_vec_normalize_env())
+        summary = evaluate(self.model, settings.task, settings.eval_episodes, normalizer=normalization).summary()
+        self.run.add_evaluation({"quarter": quarter, "steps": steps, **summary})
+        self._last_quarter = quarter
+        # The names that SB3's EvalCallback uses.
+        self.logger.record("eval/mean_reward", summary["mean_return"])
+        self.logger.record("eval/mean_ep_length", summary["mean_length"])
+        self.logger.dump(steps)
+        self.report(f"{steps:>11,} steps: return {summary['mean_return']:.1f} +/- {summary['std_return']:.1f}")

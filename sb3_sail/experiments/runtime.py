@@ -1,0 +1,39 @@
+"""Where torch computes, and on how many threads."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.utils import get_device
+
+from sb3_sail.experiments.errors import UsageError
+from sb3_sail.experiments.settings import has_images
+
+
+@contextmanager
+def torch_threads(threads: int | None, observation_space: spaces.Space) -> Iterator[None]:
+    """
+    Set torch's thread count for a block.
+
+    :param threads: How many. None is one for small networks, which more threads only slow, and no change for a CNN.
+    :param observation_space: What the policy sees.
+    """
+    before = th.get_num_threads()
+    th.set_num_threads(threads or (before if has_images(observation_space) else 1))
+    try:
+        yield
+    finally:
+        th.set_num_threads(before)
+
+
+def check_device(device: str) -> None:
+    """
+    Refuse a device that torch does not know or cannot reach.
+
+    :param device: A torch device, or ``"auto"``.
+    """
+    try:
+        th.empty(0, device=get_device(device) if device == "auto" else device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise UsageError(f"cannot use the device {device!r}: {str(error).splitlines()[0]}") from error

@@ -1,0 +1,119 @@
+"""Everything that decides a training run, and the presets that fill in what was left unsaid."""
+
+from dataclasses import asdict, dataclass, field, replace
+from importlib.resources import files
+from typing import Any
+
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+
+from sb3_sail.experiments.algorithms import algorithm_class
+from sb3_sail.experiments.arguments import merge, parse_value
+from sb3_sail.experiments.errors import UsageError
+from sb3_sail.experiments.evaluation import EVALUATION_SEED
+from sb3_sail.experiments.sources import DemonstrationSource
+from sb3_sail.experiments.tasks import Task
+
+# Constructor arguments that the run supplies itself, and the flags that set them.
+RESERVED_ARGUMENTS = {
+    "policy": "--policy",
+    "env": "--env",
+    "demonstrations": "--demos",
+    "seed": "--seed",
+    "device": "--device",
+    "tensorboard_log": "--out",
+}
+
+
+@dataclass(frozen=True)
+class TrainSettings:
+    """
+    A training run. Where a field is None, the task's preset decides.
+
+    :param task: The environment.
+    :param demonstrations: What to imitate. None learns from the environment's reward alone.
+    :param algo: ``"sail"`` or ``"replay-sail"``.
+    :param policy: An SB3 policy name. By default it follows from the observations.
+    :param steps: Environment steps. 0 clones and stops.
+    :param n_envs: Environments side by side.
+    :param seed: Seed of the algorithm and of the first environment.
+    :param algo_kwargs: The algorithm's own arguments, as plain data (see ``build_arguments``).
+    :param normalize: Wrap the environments in ``VecNormalize``, for observations only.
+    :param eval_episodes: Episodes in each evaluation.
+    :param checkpoint_seconds: Time between checkpoints, beside those at each evaluation.
+    :param threads: Torch threads. By default one, or torch's own choice where observations hold images.
+    :param device: Torch device.
+    """
+
+    task: Task
+    demonstrations: DemonstrationSource | None
+    algo: str = "sail"
+    policy: str | None = None
+    steps: int | None = None
+    n_envs: int | None = None
+    seed: int = 0
+    algo_kwargs: dict[str, Any] = field(default_factory=dict)
+    normalize: bool = False
+    eval_episodes: int = 10
+    checkpoint_seconds: float = 60.0
+    threads: int | None = None
+    device: str = "auto"
+
+    def __post_init__(self) -> None:
+        algorithm_class(self.algo)
+        lowest = {"steps": 0, "n_envs": 1, "seed": 0, "eval_episodes": 1, "checkpoint_seconds": 0, "threads": 1}
+        for name, minimum in lowest.items():
+            value = getattr(self, name)
+            if value is not None and value < minimum:
+                raise UsageError(f"{name} must be at least {minimum}, not {value}")
+        if self.seed + (self.n_envs or 1) > EVALUATION_SEED:
+            raise UsageError(f"seeds from {EVALUATION_SEED:,} up are kept for evaluation; choose a smaller --seed")
+        for name in self.algo_kwargs.keys() & RESERVED_ARGUMENTS.keys():
+            raise UsageError(f"{name} is set by {RESERVED_ARGUMENTS[name]}, not by --set")
+
+    def with_preset(self) -> "TrainSettings":
+        """These settings, completed from ``presets.yml``."""
+        presets = parse_value(files(__package__).joinpath("presets.yml").read_text(encoding="utf-8"))
+        preset: dict[str, Any] = {}
+        for name in ["default", *(["atari"] if self.task.is_atari else []), self.task.env_id]:
+            preset = merge(preset, presets.get(name, {}).get(self.algo, {}))
+        given = {name: getattr(self, name) for name in preset if getattr(self, name) is not None}
+        return replace(self, **merge(preset, given))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings as plain data."""
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> "TrainSettings":
+        """
+        Undo ``to_dict``.
+
+        :param data: Its result, in which tuples may have become lists.
+        """
+        task = Task(**data["task"] | {"imports": tuple(data["task"]["imports"])})
+        source = data["demonstrations"]
+        if source is not None:
+            source = DemonstrationSource(**source | {"locations": tuple(source["locations"])})
+        return cls(**data | {"task": task, "demonstrations": source})
+
+
+def default_policy(observation_space: spaces.Space) -> str:
+    """
+    SB3's policy for these observations.
+
+    :param observation_space: What the policy sees.
+    """
+    if isinstance(observation_space, spaces.Dict):
+        return "MultiInputPolicy"
+    return "CnnPolicy" if has_images(observation_space) else "MlpPolicy"
+
+
+def has_images(observation_space: spaces.Space) -> bool:
+    """
+    Whether any part of an observation is an image.
+
+    :param observation_space: What the policy sees.
+    """
+    parts = observation_space.values() if isinstance(observation_space, spaces.Dict) else [observation_space]
+    return any(is_image_space(part) for part in parts)

@@ -1,0 +1,59 @@
+"""Where a run's demonstrations come from."""
+
+import os
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from sb3_sail.demonstrations import Demonstrations
+from sb3_sail.demonstrations.readers.options import DEFAULT_MAX_BYTES
+from sb3_sail.experiments.errors import UsageError
+
+
+@dataclass(frozen=True)
+class DemonstrationSource:
+    """
+    A recipe for demonstrations.
+
+    :param locations: Files, folders, Minari ids or ``bundled:hopper``.
+    :param episodes: Keep only this many, from the start.
+    :param trusted: As in ``Demonstrations.load``.
+    :param max_bytes: As in ``Demonstrations.load``.
+    :param columns: As in ``Demonstrations.load``.
+    """
+
+    locations: tuple[str, ...]
+    episodes: int | None = None
+    trusted: bool = False
+    max_bytes: float = DEFAULT_MAX_BYTES
+    columns: dict[str, Any] = field(default_factory=dict)
+
+    def load(self) -> Demonstrations:
+        """Read the demonstrations."""
+        source = self.locations[0] if len(self.locations) == 1 else list(self.locations)
+        demonstrations = Demonstrations.load(source, self.trusted, max_bytes=self.max_bytes, columns=self.columns)
+        if self.episodes is None:
+            return demonstrations
+        if not 1 <= self.episodes <= len(demonstrations):
+            raise UsageError(
+                f"--episodes is {self.episodes}, but {', '.join(self.locations)} holds {len(demonstrations)}"
+            )
+        return demonstrations[: self.episodes]
+
+    def absolute(self) -> "DemonstrationSource":
+        """The same source, with paths that hold in any working folder."""
+        locations = tuple(os.path.abspath(name) if os.path.exists(name) else name for name in self.locations)
+        return replace(self, locations=locations)
+
+
+def episode_returns(demonstrations: Demonstrations) -> list[float] | None:
+    """
+    The return of each episode, or None if rewards were not stored.
+
+    :param demonstrations: The episodes.
+    """
+    rewards = [episode.rewards for episode in demonstrations if episode.rewards is not None]
+    if len(rewards) < len(demonstrations):
+        return None
+    return [float(np.sum(episode_rewards, dtype=np.float64)) for episode_rewards in rewards]
