@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sb3_sail.demonstrations import DemonstrationError, Demonstrations
+    from sb3_sail.replay_sail import ReplaySAIL
     from sb3_sail.sail import SAIL
 
-__all__ = ["SAIL", "DemonstrationError", "Demonstrations"]
+__all__ = ["SAIL", "DemonstrationError", "Demonstrations", "ReplaySAIL"]
 
 _MODULES = {
     "SAIL": "sb3_sail.sail",
+    "ReplaySAIL": "sb3_sail.replay_sail",
     "Demonstrations": "sb3_sail.demonstrations",
     "DemonstrationError": "sb3_sail.demonstrations",
 }

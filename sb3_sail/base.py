@@ -1,5 +1,6 @@
 """What ``SAIL`` and ``ReplaySAIL`` share: demonstrations, cloning, the ratio model, and their place in SB3's contract."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,8 +11,10 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
-from stable_baselines3.common.type_aliases import MaybeCallback, PyTorchObs
+from stable_baselines3.common.type_aliases import MaybeCallback, PyTorchObs, Schedule
+from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
 from torch import Tensor
 from tqdm.auto import trange
 
@@ -28,6 +31,7 @@ from sb3_sail.scores import actor_parameters
 FORMAT_VERSION = 1
 ACTION_COEF = 0.06
 WEIGHT_DECAY = 0.0
+NOISE_SCALE = LinearSchedule(1.0, 0.25, 1.0)
 PRETRAIN_STEPS = 2000
 PRETRAIN_LEARNING_RATE = 1e-3
 # Longer demonstrations are sampled, so that an iteration's cost does not grow with them.
@@ -58,6 +62,7 @@ class ImitationAlgorithm(BaseAlgorithm):
         reward_coef: float | None,
         weight_decay: float,
         pretrain_steps: int,
+        noise_scale: float | Schedule,
     ) -> None:
         self.format_version = FORMAT_VERSION
         self.demonstrations = demonstrations
@@ -66,6 +71,8 @@ class ImitationAlgorithm(BaseAlgorithm):
         self.reward_coef = float(demonstrations is None) if reward_coef is None else reward_coef
         self.weight_decay = weight_decay
         self.pretrain_steps = pretrain_steps
+        self.noise_scale = noise_scale
+        self._applied_noise_scale = 1.0
         self._needs_demonstrations = False
         self._has_started = False
         self._reward_by_default = demonstrations is None and reward_coef is None
@@ -85,6 +92,8 @@ class ImitationAlgorithm(BaseAlgorithm):
             require_range("max_grad_norm", self.max_grad_norm, 0, exclusive=True)
         if not callable(self.learning_rate):
             require_range("learning_rate", self.learning_rate, 0)
+        if not callable(self.noise_scale):
+            require_range("noise_scale", self.noise_scale, 0, exclusive=True)
         if not issubclass(self.policy_class, ActorCriticPolicy):
             raise ValueError(f"`policy` must be a kind of ActorCriticPolicy, not {self.policy_class.__name__}.")
         if not hasattr(self, "observation_space"):
@@ -99,13 +108,17 @@ class ImitationAlgorithm(BaseAlgorithm):
         if self._reward_by_default and self.demonstrations is None:
             warnings.warn("No `demonstrations` were given, so it learns from reward alone.", stacklevel=4)
         self._reward_by_default = False
-        super()._setup_model()  # type: ignore[safe-super]
+        self._setup_policy()
         self._actor = actor_parameters(self.policy)
         self._action_units = ActionUnits(self.policy) if isinstance(self.action_space, spaces.Box) else None
         self.encoder = StateEncoder(self.policy).to(self.device)
         self.ratio_model = RatioModel(self.encoder.n_features).to(self.device)
         self._fitted_to: tuple[Any, Any] = (None, None)
         self._fit_demonstrations()
+
+    def _setup_policy(self) -> None:
+        """Build the policy and the buffer."""
+        super()._setup_model()  # type: ignore[safe-super]
 
     def _fit_demonstrations(self) -> None:
         if self._fitted_to[0] is self.demonstrations is not None and self._fitted_to[1] is self.env:
@@ -177,6 +190,33 @@ class ImitationAlgorithm(BaseAlgorithm):
         self.policy.set_training_mode(False)
         self.logger.record("sail/action_loss", loss.item())
         self.logger.dump(self.num_timesteps)
+
+    def _scale_noise(self) -> None:
+        """Follow ``noise_scale``, on top of what the noise has learned. A learning rate of 0 freezes the policy."""
+        if not hasattr(self.policy, "log_std") or self.lr_schedule(self._current_progress_remaining) == 0:
+            return
+        scale = FloatSchedule(self.noise_scale)(max(self._current_progress_remaining, 0.0))
+        require_range("noise_scale", scale, 0, exclusive=True)
+        self.policy.log_std.data += math.log(scale / self._applied_noise_scale)
+        self._applied_noise_scale = scale
+
+    @property
+    def _return_coefs(self) -> dict[str, float]:
+        """The weights of the terms that depend on where actions lead, without those that are switched off."""
+        coefs = {"state": self.state_coef if self._fitted is not None else 0, "reward": self.reward_coef}
+        return {name: coef for name, coef in coefs.items() if coef}
+
+    def _regularizers(self, distribution: Distribution, n: int) -> dict[str, Tensor]:
+        """Return the entropy term and the penalty on leaving the bounds, for a distribution's first ``n`` rows."""
+        losses = {}
+        if self.ent_coef:
+            entropy = distribution.entropy()
+            if entropy is None:  # Squashed gSDE has no closed form.
+                entropy = -distribution.log_prob(distribution.sample())
+            losses["entropy"] = -self.ent_coef * entropy[:n].mean()
+        if self._action_units is not None:
+            losses["bounds"] = self._action_units.overshoot(distribution.mode()[:n])
+        return losses
 
     def _step(self, optimizer: th.optim.Optimizer, loss: Tensor) -> None:
         """Descend on the loss plus the prior on the weights."""

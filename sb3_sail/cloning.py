@@ -10,9 +10,11 @@ from torch import Tensor
 
 from sb3_sail.demonstrations.fitting import FittedDemonstrations
 from sb3_sail.observations import to_tensors
-from sb3_sail.policies import ACTION_STD, action_bounds
+from sb3_sail.policies import action_bounds
 
 BATCH_SIZE = 128
+# The noise at which Box actions are scored, as a share of half their range.
+LIKELIHOOD_STD = 0.2
 
 
 def actions_to_tensor(actions: np.ndarray, policy: ActorCriticPolicy) -> Tensor:
@@ -67,4 +69,4 @@ class ActionTerm:
         """
         if self._units is None:
             return -distribution.log_prob(actions)
-        return 0.5 * ((distribution.mode() - actions) / (ACTION_STD * self._units.half_range)).square().sum(1)
+        return 0.5 * ((distribution.mode() - actions) / (LIKELIHOOD_STD * self._units.half_range)).square().sum(1)

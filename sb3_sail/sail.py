@@ -20,7 +20,7 @@ from torch import Tensor
 
 from sb3_sail import surrogate
 from sb3_sail.arguments import require_choice, require_count, require_range
-from sb3_sail.base import ACTION_COEF, PRETRAIN_STEPS, WEIGHT_DECAY, ImitationAlgorithm
+from sb3_sail.base import ACTION_COEF, NOISE_SCALE, PRETRAIN_STEPS, WEIGHT_DECAY, ImitationAlgorithm
 from sb3_sail.cloning import actions_to_tensor
 from sb3_sail.heads import HEADS, Head, HeadContext
 from sb3_sail.heads.solvers import Gradient
@@ -77,6 +77,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     :param reward_coef: Weight of the environment's reward. By default 0 with demonstrations, and 1 without
     :param weight_decay: Weight of the prior, half the squared norm of the policy's weights
     :param pretrain_steps: Cloning updates before the first rollout. At 0 the policy and its inputs stay as given
+    :param noise_scale: Multiplies the noise of Box actions, or a function of the progress remaining that does
     """
 
     action_space_types = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -118,6 +119,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         reward_coef: float | None = None,
         weight_decay: float = WEIGHT_DECAY,
         pretrain_steps: int = PRETRAIN_STEPS,
+        noise_scale: float | Schedule = NOISE_SCALE,
     ) -> None:
         OnPolicyAlgorithm.__init__(
             self,
@@ -144,7 +146,9 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         )
         if unused := [name for name, v in (("vf_coef", vf_coef), ("clip_range_vf", clip_range_vf)) if v is not None]:
             warnings.warn(f"SAIL has no value function, so setting {' or '.join(unused)} has no effect.", stacklevel=2)
-        self._set_objective(demonstrations, action_coef, state_coef, reward_coef, weight_decay, pretrain_steps)
+        self._set_objective(
+            demonstrations, action_coef, state_coef, reward_coef, weight_decay, pretrain_steps, noise_scale
+        )
         self.batch_size = batch_size
         self.n_epochs = n_epochs
         self.clip_range = clip_range
@@ -260,6 +264,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         self._update_head(window, scores)
         gradients = self._read_out(shown)
         self._ascend(scores, gradients)
+        self._scale_noise()
 
     def _read_rollout(self) -> tuple[Scores, Transitions]:
         buffer = self.rollout_buffer
@@ -382,12 +387,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         if action_term is not None:
             figures["sail/action_loss"] = action_term.losses(distribution, actions)[n:].mean()
             losses["action"] = self.action_coef * figures["sail/action_loss"]
-        entropy = distribution.entropy() if self.ent_coef else None
-        figures["train/entropy_loss"] = log_prob.mean() if entropy is None else -entropy[:n].mean()
-        if self.ent_coef:
-            losses["entropy"] = self.ent_coef * figures["train/entropy_loss"]
-        if self._action_units is not None:
-            losses["bounds"] = self._action_units.overshoot(distribution.mode()[:n])
+        figures["train/entropy_loss"] = log_prob.mean()
+        losses |= self._regularizers(distribution, n)
         figures["train/loss"] = sum(losses.values(), log_prob.new_zeros(()))
         return losses, figures
 
