@@ -96,7 +96,7 @@ def minimum_norm_inverse(matrix: Tensor, ridge: float = 0.0) -> Tensor:
     At gamma = 1 the system is singular wherever the features span a constant, so a plain solve will not do.
     """
     matrix = matrix.cpu().double()
-    return th.linalg.pinv(matrix + ridge * th.eye(len(matrix), dtype=matrix.dtype), rtol=RANK_TOLERANCE)
+    return th.linalg.pinv(matrix + ridge * th.eye(len(matrix), dtype=matrix.dtype, device="cpu"), rtol=RANK_TOLERANCE)
 
 
 def fixed_point(inverse: Tensor, traces: Tensor, scores: Tensor) -> Tensor:

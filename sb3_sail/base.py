@@ -15,7 +15,7 @@ from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback, PyTorchObs, Schedule
 from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm.auto import trange
 
 from sb3_sail.arguments import require_count, require_range, require_spaces
@@ -23,7 +23,7 @@ from sb3_sail.cloning import ActionTerm, ActionUnits
 from sb3_sail.demonstrations import Demonstrations
 from sb3_sail.demonstrations.fitting import FittedDemonstrations
 from sb3_sail.encoder import StateEncoder
-from sb3_sail.observations import to_tensors
+from sb3_sail.observations import random_rows, to_tensors
 from sb3_sail.policies import SailCnnPolicy, SailMultiInputPolicy, SailPolicy
 from sb3_sail.ratio import EncodedStates, RatioModel, demonstration_distance
 from sb3_sail.scores import actor_parameters
@@ -36,6 +36,18 @@ PRETRAIN_STEPS = 2000
 PRETRAIN_LEARNING_RATE = 1e-3
 # Longer demonstrations are sampled, so that an iteration's cost does not grow with them.
 MAX_DEMONSTRATED_STATES = 2048
+
+
+class History(nn.Module):
+    """What has been done to the policy's weights. As a module, it goes wherever ``set_parameters`` takes them."""
+
+    started: Tensor
+    noise_scale: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("started", th.tensor(False))
+        self.register_buffer("noise_scale", th.tensor(1.0))
 
 
 class ImitationAlgorithm(BaseAlgorithm):
@@ -72,9 +84,7 @@ class ImitationAlgorithm(BaseAlgorithm):
         self.weight_decay = weight_decay
         self.pretrain_steps = pretrain_steps
         self.noise_scale = noise_scale
-        self._applied_noise_scale = 1.0
         self._needs_demonstrations = False
-        self._has_started = False
         self._reward_by_default = demonstrations is None and reward_coef is None
 
     def _check_arguments(self) -> None:
@@ -113,6 +123,7 @@ class ImitationAlgorithm(BaseAlgorithm):
         self._action_units = ActionUnits(self.policy) if isinstance(self.action_space, spaces.Box) else None
         self.encoder = StateEncoder(self.policy).to(self.device)
         self.ratio_model = RatioModel(self.encoder.n_features).to(self.device)
+        self.history = History()
         self._fitted_to: tuple[Any, Any] = (None, None)
         self._fit_demonstrations()
 
@@ -136,7 +147,7 @@ class ImitationAlgorithm(BaseAlgorithm):
 
     def set_random_seed(self, seed: int | None = None) -> None:
         super().set_random_seed(seed)
-        self._seeds = np.random.default_rng(int(th.randint(2**62, ())) if seed is None else seed)
+        self._seeds = np.random.default_rng(int(th.randint(2**62, (), device="cpu")) if seed is None else seed)
 
     @contextmanager
     def _own_random_stream(self) -> Iterator[None]:
@@ -162,13 +173,13 @@ class ImitationAlgorithm(BaseAlgorithm):
                 f"To go on learning, pass them again: `{name}.load(path, env, demonstrations=...)`."
             )
         self._fit_demonstrations()
-        pretraining = not self._has_started and self.pretrain_steps > 0
+        pretraining = not self.history.started and self.pretrain_steps > 0
         if pretraining:
             self._fit_inputs()  # Before the reset, whose observations a VecNormalize must already scale rightly.
         setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         if pretraining:
             self._clone(progress_bar)
-        self._has_started = True
+        self.history.started.fill_(True)
         return setup
 
     def _fit_inputs(self) -> None:
@@ -191,14 +202,25 @@ class ImitationAlgorithm(BaseAlgorithm):
         self.logger.record("sail/action_loss", loss.item())
         self.logger.dump(self.num_timesteps)
 
+    @th.no_grad()
+    def _explore(self, observations: PyTorchObs) -> tuple[Distribution, Tensor, np.ndarray]:
+        """Return the policy's distribution, actions drawn from it, and those as the environment takes them."""
+        distribution = self.policy.get_distribution(observations)
+        drawn = distribution.sample()
+        actions = drawn.cpu().numpy().reshape(-1, *self.action_space.shape)  # type: ignore[misc]
+        if isinstance(self.action_space, spaces.Box):
+            actions = self.policy.unscale_action(actions) if self.policy.squash_output else actions
+            actions = actions.clip(self.action_space.low, self.action_space.high)
+        return distribution, drawn, actions
+
     def _scale_noise(self) -> None:
         """Follow ``noise_scale``, on top of what the noise has learned. A learning rate of 0 freezes the policy."""
         if not hasattr(self.policy, "log_std") or self.lr_schedule(self._current_progress_remaining) == 0:
             return
         scale = FloatSchedule(self.noise_scale)(max(self._current_progress_remaining, 0.0))
         require_range("noise_scale", scale, 0, exclusive=True)
-        self.policy.log_std.data += math.log(scale / self._applied_noise_scale)
-        self._applied_noise_scale = scale
+        self.policy.log_std.data += math.log(scale / float(self.history.noise_scale))
+        self.history.noise_scale.fill_(scale)
 
     @property
     def _return_coefs(self) -> dict[str, float]:
@@ -211,8 +233,8 @@ class ImitationAlgorithm(BaseAlgorithm):
         losses = {}
         if self.ent_coef:
             entropy = distribution.entropy()
-            if entropy is None:  # Squashed gSDE has no closed form.
-                entropy = -distribution.log_prob(distribution.sample())
+            if entropy is None:  # Squashed gSDE has no closed form, so the entropy before squashing stands in.
+                entropy = distribution.distribution.entropy().sum(1)  # type: ignore[union-attr]
             losses["entropy"] = -self.ent_coef * entropy[:n].mean()
         if self._action_units is not None:
             losses["bounds"] = self._action_units.overshoot(distribution.mode()[:n])
@@ -239,7 +261,7 @@ class ImitationAlgorithm(BaseAlgorithm):
         n_steps = self._fitted.n_steps
         rows = np.arange(n_steps)
         if n_steps > MAX_DEMONSTRATED_STATES:
-            rows = th.randint(n_steps, (MAX_DEMONSTRATED_STATES,)).numpy()
+            rows = random_rows(n_steps, MAX_DEMONSTRATED_STATES)
         # At gamma = 1 an episode's end leads to the next start, so start states take the place of last ones.
         absorbing = self.gamma < 1
         observations = self._fitted.next_observations(rows) if absorbing else self._fitted.observations(rows)
@@ -288,4 +310,4 @@ class ImitationAlgorithm(BaseAlgorithm):
         return [*super()._excluded_save_params(), "demonstrations", *rebuilt]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        return ["policy", "policy.optimizer", "encoder", "ratio_model", "ratio_model.optimizer"], []
+        return ["policy", "policy.optimizer", "history", "encoder", "ratio_model", "ratio_model.optimizer"], []

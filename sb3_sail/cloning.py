@@ -9,7 +9,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
 from sb3_sail.demonstrations.fitting import FittedDemonstrations
-from sb3_sail.observations import to_tensors
+from sb3_sail.observations import random_rows, to_tensors
 from sb3_sail.policies import action_bounds
 
 BATCH_SIZE = 128
@@ -53,9 +53,10 @@ class ActionTerm:
         self._actions = actions_to_tensor(policy.scale_action(actions) if policy.squash_output else actions, policy)
 
     def sample(self) -> tuple[PyTorchObs, Tensor]:
-        rows = th.randint(len(self._actions), (BATCH_SIZE,))
-        observations = self._demonstrations.observations(rows.numpy())
-        return to_tensors(observations, self._space, self._actions.device), self._actions[rows]
+        rows = random_rows(len(self._actions), BATCH_SIZE)
+        observations = self._demonstrations.observations(rows)
+        device = self._actions.device
+        return to_tensors(observations, self._space, device), self._actions[th.as_tensor(rows, device=device)]
 
     def loss(self, policy: ActorCriticPolicy) -> Tensor:
         """Return the mean loss on a fresh sample."""

@@ -30,6 +30,11 @@ def take(batch: Any, rows: Any) -> Any:
     return map_observations(lambda part: part[rows], batch)
 
 
+def random_rows(n_rows: int, size: int) -> np.ndarray:
+    """Return indices into arrays, drawn from torch's generator, which each model seeds for itself."""
+    return th.randint(n_rows, (size,), device="cpu").numpy()
+
+
 def concatenate(*batches: PyTorchObs) -> PyTorchObs:
     return map_observations(lambda *parts: th.cat(parts), *batches)
 
@@ -59,8 +64,12 @@ def is_image(space: spaces.Space) -> bool:
     return is_image_space(space, normalized_image=True)
 
 
+def is_finite(batch: Any) -> bool:
+    return all(np.isfinite(part).all() for part in map(np.asarray, leaves(batch)) if part.dtype.kind == "f")
+
+
 def require_finite(batch: Any, name: str, step: int) -> None:
-    if not all(np.isfinite(part).all() for part in map(np.asarray, leaves(batch)) if part.dtype.kind == "f"):
+    if not is_finite(batch):
         raise ValueError(
             f"The environment returned NaN or infinity in its {name} at step {step}. "
             "Training stopped before the policy learned from it."

@@ -7,6 +7,7 @@ The value network is there for PPO to take over. SAIL never runs it.
 import math
 from typing import Any
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import Distribution
@@ -21,8 +22,9 @@ from stable_baselines3.common.torch_layers import (
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
+from sb3_sail.distributions import unchecked
 from sb3_sail.layers import Rescaler, Standardizer
-from sb3_sail.observations import is_image
+from sb3_sail.observations import is_finite, is_image
 
 # Exploration noise, as a share of half the action range.
 ACTION_STD = 0.2
@@ -101,6 +103,7 @@ class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
             log_std_init=default_log_std if log_std_init is None else log_std_init,
             **kwargs,
         )
+        self.action_dist = unchecked(self.action_dist)
         if standardize_inputs is None:
             standardize_inputs = extractor in (FlattenExtractor, NatureCNN, CombinedExtractor)
         self.standardize_inputs = standardize_inputs
@@ -116,6 +119,12 @@ class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
         """Standardise the inputs on these observations."""
         if self.standardize_inputs:
             self.standardizer.fit(preprocess_obs(observations, self.observation_space, self.normalize_images))
+
+    def obs_to_tensor(self, observation: np.ndarray | dict[str, np.ndarray]) -> tuple[PyTorchObs, bool]:
+        # Nothing further on would notice, and `predict` would return NaN as an action.
+        if not is_finite(observation):
+            raise ValueError("The observation holds NaN or infinity.")
+        return super().obs_to_tensor(observation)
 
     def _get_action_dist_from_latent(self, latent_pi: Tensor) -> Distribution:
         if self.rescaler is None:

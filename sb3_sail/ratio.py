@@ -1,5 +1,6 @@
 """The ratio of demonstrated to visited states, which moves the head's read-out to where the head has data."""
 
+import math
 from typing import NamedTuple
 
 import torch as th
@@ -11,6 +12,7 @@ from sb3_sail.layers import adam, descend, mlp, with_terminal_flag
 BATCH_SIZE = 128
 GRADIENT_PENALTY = 0.3
 MAX_RATIO = 3.0
+POWER = 1.0
 # A terminal state is absorbing and stands for many steps. Without this weight it would be too rare to learn.
 TERMINAL_WEIGHT = 21.0
 
@@ -39,7 +41,7 @@ class RatioModel(nn.Module):
     @th.no_grad()
     def ratio(self, states: EncodedStates) -> Tensor:
         """Return the ratio, levelling off at ``MAX_RATIO`` so that a few states cannot make up the whole gradient."""
-        return MAX_RATIO * th.sigmoid(self(states) - th.tensor(MAX_RATIO).log())
+        return (POWER * (math.log(MAX_RATIO) + F.logsigmoid(self(states) - math.log(MAX_RATIO)))).exp()
 
     def update(self, visited: EncodedStates, shown: EncodedStates) -> None:
         """Take one step on a sample of each kind of state."""

@@ -6,13 +6,12 @@ SB3's own n-step buffer sums the environment's rewards and drops the states betw
 from typing import NamedTuple
 
 import numpy as np
-import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 
-from sb3_sail.observations import take, to_tensors
+from sb3_sail.observations import random_rows, take, to_tensors
 
 
 class Runs(NamedTuple):
@@ -37,7 +36,7 @@ def sample_runs(
     n_rows = max(1, buffer.size() - (buffer.full and buffer.optimize_memory_usage))
     if newest is not None:
         n_rows = min(n_rows, max(1, newest // buffer.n_envs))
-    age, envs = th.randint(n_rows, (batch_size,)).numpy(), th.randint(buffer.n_envs, (batch_size,)).numpy()
+    age, envs = random_rows(n_rows, batch_size), random_rows(buffer.n_envs, batch_size)
     offsets = np.arange(n_steps)[:, None]
     rows = (buffer.pos - 1 - age + np.minimum(offsets, age)) % buffer.buffer_size
 

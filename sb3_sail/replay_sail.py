@@ -15,7 +15,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
-from stable_baselines3.common.utils import LinearSchedule, update_learning_rate
+from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 
@@ -24,7 +24,7 @@ from sb3_sail.backward_td import absorbing_mass
 from sb3_sail.base import NOISE_SCALE, PRETRAIN_STEPS, WEIGHT_DECAY, ImitationAlgorithm
 from sb3_sail.cloning import actions_to_tensor
 from sb3_sail.critic import Critic, n_step_targets
-from sb3_sail.observations import require_finite, take
+from sb3_sail.observations import require_finite, take, to_tensors
 from sb3_sail.ratio import BATCH_SIZE as RATIO_BATCH_SIZE
 from sb3_sail.ratio import EncodedStates
 from sb3_sail.replay import Runs, cut_off_last_step, sample_runs
@@ -229,7 +229,15 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
     ) -> tuple[np.ndarray, np.ndarray]:
         require_finite(self._last_obs, "observation", self.num_timesteps)
         # No warm-up with uniform actions: the cloned policy finds far better states.
-        return super()._sample_action(0, action_noise, n_envs)
+        *_, actions = self._explore(to_tensors(self._last_obs, self.observation_space, self.device))
+        if not isinstance(self.action_space, spaces.Box):
+            return actions, actions
+        low, high = self.action_space.low, self.action_space.high
+        scaled = 2 * (actions - low) / np.where(high > low, high - low, 1) - 1
+        if action_noise is None:
+            return actions, scaled
+        scaled = (scaled + action_noise()).clip(-1, 1)
+        return self.policy.unscale_action(scaled), scaled
 
     def _store_transition(
         self,
@@ -316,15 +324,20 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         self._update_learning_rate(self.policy.optimizer)
         self._scale_noise()
         distribution = self.policy.get_distribution(runs.observations)
-        losses = {
-            name: coef * self._value_loss(distribution, states, TERMS.index(name))
-            for name, coef in self._return_coefs.items()
-        }
+        coefs = self._return_coefs
+        terms = {name: self._value_loss(distribution, states, TERMS.index(name)) for name in coefs}
+        losses = self._regularizers(distribution, len(states))
         if self._action_term is not None and self.action_coef:
-            losses["action"] = self.action_coef * self._action_term.loss(self.policy)
+            terms["action"], coefs["action"] = self._action_term.loss(self.policy), self.action_coef
+        weighted = {name: coefs[name] * term for name, term in terms.items()}
+        loss = sum((losses | weighted).values(), states.new_zeros(()))
         if logging:
-            self._log_terms(losses)
-        self._step(self.policy.optimizer, sum((losses | self._regularizers(distribution, len(states))).values()))
+            self._log_terms(weighted)
+            self.logger.record("train/loss", loss.item())
+            for name, term in terms.items():
+                self.logger.record(f"sail/{name}_loss", term.item())
+        if loss.requires_grad:
+            self._step(self.policy.optimizer, loss)
         self.policy.set_training_mode(False)
 
     def _value_loss(self, distribution: Distribution, states: Tensor, term: int) -> Tensor:

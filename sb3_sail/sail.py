@@ -225,7 +225,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
                 self.policy.reset_noise(env.num_envs)
             require_finite(self._last_obs, "observation", self.num_timesteps)
             obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
-            actions, clipped_actions, log_probs = self._explore(obs_tensor)
+            distribution, drawn, clipped_actions = self._explore(obs_tensor)
+            actions, log_probs = drawn.cpu().numpy().reshape(clipped_actions.shape), distribution.log_prob(drawn).detach()
             new_obs, rewards, dones, infos = env.step(clipped_actions)
             self.num_timesteps += env.num_envs
 
@@ -242,19 +243,6 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         callback.update_locals(locals())
         callback.on_rollout_end()
         return True
-
-    @th.no_grad()
-    def _explore(self, observations: PyTorchObs) -> tuple[np.ndarray, np.ndarray, Tensor]:
-        """Return the actions as drawn, the actions as the environment takes them, and their log-probabilities."""
-        distribution = self.policy.get_distribution(observations)
-        drawn = distribution.sample()
-        log_probs = distribution.log_prob(drawn)
-        actions = drawn.cpu().numpy().reshape(-1, *self.action_space.shape)  # type: ignore[misc]
-        if not isinstance(self.action_space, spaces.Box):
-            return actions, actions, log_probs
-        if self.policy.squash_output:
-            return actions, self.policy.unscale_action(actions), log_probs
-        return actions, np.clip(actions, self.action_space.low, self.action_space.high), log_probs
 
     def train(self) -> None:
         """One iteration on the rollout just collected."""

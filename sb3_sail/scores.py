@@ -74,7 +74,7 @@ class Scores:
                 latent, output = seen
                 (slope,) = th.autograd.grad(ratio.sum(), output)
                 shape = (N_PROJECTIONS, output.shape[1], latent.shape[1])
-                directions = th.randn(shape, generator=th.Generator().manual_seed(0)).to(latent)
+                directions = th.randn(shape, generator=th.Generator().manual_seed(0), device="cpu").to(latent)
                 parts.append(th.einsum("na,nl,kal->nk", slope, latent, directions))
         projected = th.cat(parts)
         return projected / projected.square().mean(0).sqrt().clamp_min(1e-8)

@@ -1,0 +1,202 @@
+import inspect
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from stable_baselines3 import DQN, PPO, SAC, TD3
+from stable_baselines3.common.buffers import ReplayBuffer, RolloutBuffer
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.noise import NormalActionNoise
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.vec_env import SubprocVecEnv
+
+from sb3_sail import SAIL, DemonstrationError, ReplaySAIL
+from sb3_sail.heads import Head
+from tests.toys import STEPS, Log, Noise, learns, quick, random_demonstrations, weights
+
+
+def parameters(cls):
+    return inspect.signature(cls).parameters
+
+
+def test_sail_takes_ppos_arguments_in_ppos_order():
+    positional = [name for name, p in parameters(SAIL).items() if p.kind is not p.KEYWORD_ONLY]
+    assert positional == list(parameters(PPO))
+    assert issubclass(SAIL, OnPolicyAlgorithm)
+
+
+def test_replay_sail_takes_what_sac_td3_and_dqn_share():
+    assert set(parameters(SAC)) & set(parameters(TD3)) & set(parameters(DQN)) <= set(parameters(ReplaySAIL))
+    assert issubclass(ReplaySAIL, OffPolicyAlgorithm)
+
+
+def test_value_function_arguments_give_one_warning():
+    with pytest.warns(UserWarning, match="vf_coef or clip_range_vf has no effect") as caught:
+        quick(SAIL, vf_coef=0.5, clip_range_vf=0.2)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("kind", ["id", "env", "dummy", "subprocess"])
+def test_env_may_be_an_id_an_env_or_a_vec_env(algorithm, kind):
+    env = {
+        "id": lambda: "CartPole-v1",
+        "env": lambda: gym.make("CartPole-v1"),
+        "dummy": lambda: make_vec_env("CartPole-v1", 2),
+        "subprocess": lambda: make_vec_env("CartPole-v1", 2, vec_env_cls=SubprocVecEnv),
+    }[kind]()
+    model = quick(algorithm, env, demonstrations=random_demonstrations(gym.make("CartPole-v1")))
+    assert learns(model)
+    model.env.close()
+
+
+def test_schedules_follow_the_progress():
+    model = quick(SAIL, learning_rate=lambda left: 1e-3 * left, clip_range=lambda left: left, noise_scale=1.0)
+    log = Log(model)
+    model.learn(4 * 32)
+    assert log["train/learning_rate"] == pytest.approx([7.5e-4, 5e-4, 2.5e-4])
+    assert log["train/clip_range"] == pytest.approx([0.75, 0.5, 0.25])
+
+
+def test_a_learning_rate_of_zero_leaves_the_policy(algorithm):
+    model = quick(algorithm, learning_rate=0.0).learn(0)
+    cloned = weights(model.policy)
+    assert th.equal(weights(model.learn(STEPS).policy), cloned)
+
+
+def test_the_noise_follows_its_schedule(algorithm):
+    model = quick(algorithm, learning_rate=1e-9, noise_scale=0.5, policy_kwargs={"log_std_init": -1.0})
+    assert model.learn(0).policy.log_std.tolist() == [-1, -1]
+    assert model.learn(STEPS).learn(STEPS).policy.log_std.tolist() == pytest.approx([-1 + np.log(0.5)] * 2)
+
+
+def test_target_kl_ends_the_epochs_early():
+    updates = [
+        quick(SAIL, learning_rate=1e-2, n_epochs=10, target_kl=limit).learn(32)._n_updates for limit in (None, 1e-6)
+    ]
+    assert updates == [10, 1]
+
+
+def test_entropy_widens_the_policy(algorithm):
+    plain, widened = (quick(algorithm, ent_coef=coef).learn(STEPS).policy.log_std for coef in (0, 100))
+    assert (widened > plain).all()
+
+
+def test_weight_decay_shrinks_the_policy(algorithm):
+    plain, decayed = (weights(quick(algorithm, weight_decay=decay).learn(STEPS).policy) for decay in (0, 10))
+    assert decayed.norm() < plain.norm()
+
+
+def test_the_gradient_is_clipped(algorithm):
+    sgd = {"optimizer_class": th.optim.SGD}
+    model = quick(algorithm, learning_rate=1.0, max_grad_norm=1e-4, noise_scale=1.0, policy_kwargs=sgd).learn(0)
+    cloned = weights(model.policy)
+    assert 0 < (weights(model.learn(STEPS).policy) - cloned).norm() <= 8e-4
+
+
+@pytest.mark.parametrize("n_envs", [1, 3, 16])
+def test_the_default_batch_does_not_depend_on_the_number_of_environments(n_envs):
+    model = quick(SAIL, make_vec_env(Noise, n_envs), n_steps=None)
+    assert 2048 <= model.n_steps * n_envs < 2048 + n_envs
+
+
+@pytest.mark.parametrize(("n_envs", "gradient_steps", "expected"), [(1, None, 10), (16, None, 10), (16, 3, 15)])
+def test_replay_makes_one_update_for_eight_transitions(n_envs, gradient_steps, expected):
+    model = quick(ReplaySAIL, make_vec_env(Noise, n_envs), learning_starts=0, gradient_steps=gradient_steps)
+    assert model.learn(80)._n_updates == expected
+
+
+def test_buffer_classes_are_used():
+    class Rollouts(RolloutBuffer): ...
+
+    class Replays(ReplayBuffer): ...
+
+    assert type(quick(SAIL, rollout_buffer_class=Rollouts).learn(STEPS).rollout_buffer) is Rollouts
+    saving = {"optimize_memory_usage": True, "replay_buffer_kwargs": {"handle_timeout_termination": False}}
+    model = quick(ReplaySAIL, replay_buffer_class=Replays, buffer_size=40, train_freq=(1, "episode"), **saving)
+    assert learns(model) and type(model.replay_buffer) is Replays
+
+
+def test_replay_warms_up_with_the_policy_and_adds_action_noise():
+    def spread(**kwargs):
+        model = quick(ReplaySAIL, learning_starts=1000, policy_kwargs={"log_std_init": -9}, pretrain_steps=0, **kwargs)
+        return model.learn(STEPS).replay_buffer.actions[:STEPS].std(0).max()
+
+    assert spread() < 0.2 < 0.4 < spread(action_noise=NormalActionNoise(np.zeros(2), np.ones(2)))
+
+
+def test_a_head_class_of_ones_own():
+    class Quadratic(Head):
+        def features(self, states):
+            return th.cat([states.embedded, states.embedded.square()], 1)
+
+    model = quick(SAIL, head=Quadratic)
+    assert learns(model) and isinstance(model.head, Quadratic)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *((name, -1) for name in ("action_coef", "state_coef", "reward_coef", "weight_decay", "ent_coef")),
+        *(("gamma", value) for value in (0, 1.01, float("nan"), "0.9")),
+        ("pretrain_steps", 1.5),
+        ("batch_size", 0),
+        ("n_steps", 0),
+        ("learning_rate", -1e-3),
+        ("noise_scale", 0),
+    ],
+)
+def test_a_bad_argument_is_named(algorithm, name, value):
+    with pytest.raises(ValueError, match=f"`{name}`"):
+        quick(algorithm, **{name: value})
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "arguments", "message"),
+    [
+        (SAIL, {"head": "transformer"}, "`head` must be one of 'mlp', 'linear'"),
+        (SAIL, {"head_kwargs": {"solver": "td"}}, "`head_kwargs` do not suit NeuralHead"),
+        (SAIL, {"head_kwargs": {"readout": "mean"}}, "readout"),
+        (SAIL, {"head": "linear", "head_kwargs": {"solver": "newton"}}, "solver"),
+        (SAIL, {"head": "linear", "head_kwargs": {"features": lambda _: th.ones(5)}}, "features.*shape"),
+        (SAIL, {"gae_lambda": 2}, "`gae_lambda`"),
+        (SAIL, {"demonstrations": None, "reward_coef": 0}, "nothing to learn from"),
+        (ReplaySAIL, {"gamma": 1}, "`gamma`"),
+        (ReplaySAIL, {"tau": 0}, "`tau`"),
+    ],
+)
+def test_each_classes_own_arguments_are_checked(algorithm, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        quick(algorithm, **arguments)
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        Noise(action_space=spaces.Tuple([spaces.Discrete(2)])),
+        Noise(action_space=spaces.Discrete(2, start=1)),
+        Noise(spaces.Discrete(3, start=-1)),
+    ],
+)
+def test_an_unsupported_space_is_refused(algorithm, env):
+    with pytest.raises(ValueError, match=r"`env` has an unsupported \w+ space"):
+        quick(algorithm, env, demonstrations=None, reward_coef=1)
+
+
+def test_a_stored_head_that_is_too_large_is_refused_with_the_alternative():
+    with pytest.raises(ValueError, match=r"limit of 1,024 MiB.*solver='lstd'"):
+        quick(SAIL, head="linear", head_kwargs={"solver": "td"}, policy_kwargs={"net_arch": [1100, 1100]})
+
+
+def test_demonstrations_of_another_environment_are_refused_at_once(algorithm):
+    with pytest.raises(DemonstrationError, match=r"\(3,\).*\(4,\)"):
+        quick(algorithm, "CartPole-v1", demonstrations=random_demonstrations(Noise()))
+
+
+def test_without_demonstrations_a_warning_says_that_it_learns_from_reward(algorithm):
+    with pytest.warns(UserWarning, match="from reward alone"):
+        model = quick(algorithm, demonstrations=None)
+    assert model.reward_coef == 1 and learns(model)
+    assert quick(algorithm).reward_coef == 0

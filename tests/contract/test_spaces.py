@@ -1,0 +1,155 @@
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTransposeImage
+from torch import nn
+
+from sb3_sail import SAIL, ReplaySAIL
+from tests.toys import IMAGE, STEPS, VECTOR, Noise, learns, quick, random_demonstrations, weights, without_actions
+
+OBSERVATIONS = {
+    "matrix": ("MlpPolicy", spaces.Box(-1, 1, (2, 3), np.float64)),
+    "discrete": ("MlpPolicy", spaces.Discrete(4)),
+    "multi-discrete": ("MlpPolicy", spaces.MultiDiscrete([3, 4])),
+    "multi-binary": ("MlpPolicy", spaces.MultiBinary(3)),
+    "image": ("CnnPolicy", IMAGE),
+    "channels first": ("CnnPolicy", spaces.Box(0, 255, (3, 36, 36), np.uint8)),
+    "dict": ("MultiInputPolicy", spaces.Dict(v=VECTOR, d=spaces.Discrete(3), b=spaces.MultiBinary(2))),
+    "dict with image": ("MultiInputPolicy", spaces.Dict(image=IMAGE, v=VECTOR, d=spaces.Discrete(3))),
+}
+ACTIONS = {
+    "matrix": spaces.Box(-1, 1, (2, 2)),
+    "far bounds": spaces.Box(np.float32([100, -5]), np.float32([300, -4])),
+    "a fixed component": spaces.Box(np.float32([0, 1]), np.float32([1, 1])),
+    "discrete": spaces.Discrete(3),
+    "multi-discrete": spaces.MultiDiscrete([2, 3]),
+    "multi-binary": spaces.MultiBinary(3),
+}
+
+
+class Extractor(BaseFeaturesExtractor):
+    def __init__(self, observation_space):
+        super().__init__(observation_space, 8)
+        self.layers = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8), nn.Dropout(0.2))
+
+    def forward(self, observations):
+        return self.layers(observations)
+
+
+@pytest.mark.parametrize("name", OBSERVATIONS)
+def test_every_observation_space(algorithm, name):
+    policy, space = OBSERVATIONS[name]
+    model = quick(algorithm, Noise(space), policy)
+    assert learns(model)
+    assert model.predict(space.sample())[0].shape == (2,)
+    assert np.isfinite(model.log_ratio(space.sample())).all()
+
+
+@pytest.mark.parametrize("name", ["discrete", "image", "dict"])
+def test_the_linear_head_takes_them_too(name):
+    policy, space = OBSERVATIONS[name]
+    model = quick(SAIL, Noise(space), policy, head="linear")
+    assert learns(model)
+    assert model.state_distribution_gradient(space.sample())["action_net.bias"].shape == (1, 2)
+
+
+@pytest.mark.parametrize("name", ACTIONS)
+def test_every_action_space(algorithm, name):
+    env = Noise(action_space=ACTIONS[name])
+    if algorithm is ReplaySAIL and name.startswith("multi"):
+        with pytest.raises(ValueError, match="Supported are Box, Discrete"):
+            quick(algorithm, env)
+        return
+    model = quick(algorithm, env)
+    assert learns(model)
+    actions, _ = model.predict(np.zeros((5, 3)))
+    assert actions.shape == (5, *env.action_space.shape)
+    assert env.action_space.contains(actions[0].astype(env.action_space.dtype))
+
+
+def test_demonstrations_without_actions(algorithm):
+    assert learns(quick(algorithm, demonstrations=without_actions(random_demonstrations(Noise()))))
+
+
+@pytest.mark.parametrize("policy_kwargs", [{}, {"squash_output": True}, {"full_std": False, "use_expln": True}])
+def test_gsde(algorithm, policy_kwargs):
+    env = make_vec_env(Noise, 2)
+    model = quick(algorithm, env, use_sde=True, sde_sample_freq=4, ent_coef=0.01, policy_kwargs=policy_kwargs)
+    assert learns(model) and model.policy.use_sde
+
+
+def test_a_policy_class_and_its_arguments(algorithm):
+    arguments = {"net_arch": {"pi": [7], "vf": [5]}, "optimizer_class": th.optim.RMSprop}
+    model = quick(algorithm, policy=ActorCriticPolicy, policy_kwargs=arguments)
+    assert learns(model)
+    assert type(model.policy) is ActorCriticPolicy and type(model.policy.optimizer) is th.optim.RMSprop
+    assert model.policy.action_net.in_features == 7
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_the_actors_extractor_learns_and_the_value_network_does_not(algorithm, shared):
+    arguments = {"features_extractor_class": Extractor, "share_features_extractor": shared}
+    model = quick(algorithm, policy_kwargs=arguments, weight_decay=0.1).learn(0)
+    policy = model.policy
+    parts = [policy.pi_features_extractor, policy.vf_features_extractor, policy.mlp_extractor.value_net]
+    before = [weights(part) for part in parts]
+    model.learn(STEPS)
+    assert [not th.equal(weights(part), old) for part, old in zip(parts, before, strict=True)] == [True, shared, False]
+    if algorithm is SAIL:
+        names = model.state_distribution_gradient(np.zeros(3))
+        assert any("features_extractor" in name for name in names) and not any("value" in name for name in names)
+
+
+def test_batch_statistics_move_in_training_only(algorithm):
+    model = quick(algorithm, policy_kwargs={"features_extractor_class": Extractor}).learn(0)
+    statistics = model.policy.features_extractor.layers[1].running_mean
+    cloned = statistics.clone()
+    model.learn(STEPS, callback=lambda *_: model.num_timesteps < 8)
+    assert th.equal(statistics, cloned) and cloned.any()
+    assert not th.equal(model.learn(STEPS).policy.features_extractor.layers[1].running_mean, cloned)
+    first, second = (model.predict(np.ones(3), deterministic=True)[0] for _ in range(2))
+    np.testing.assert_array_equal(first, second)
+
+
+def stack(env):
+    return VecFrameStack(env, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "wrappers"),
+    [
+        ("matrix", [VecNormalize]),
+        ("matrix", [VecNormalize, stack]),
+        ("matrix", [stack, VecNormalize]),
+        ("image", [stack]),
+        ("image", [VecTransposeImage, stack]),
+        ("image", [lambda env: VecNormalize(env, norm_obs=False), stack]),
+        ("dict with image", [lambda env: VecNormalize(env, norm_obs_keys=["v"])]),
+    ],
+)
+def test_raw_demonstrations_train_under_wrappers(algorithm, name, wrappers):
+    policy, space = OBSERVATIONS[name]
+    env = make_vec_env(lambda: Noise(space), 2)
+    for wrapper in wrappers:
+        env = wrapper(env)
+    assert learns(quick(algorithm, env, policy, demonstrations=random_demonstrations(Noise(space))))
+
+
+def test_cloning_is_the_same_with_vec_normalize_as_without(algorithm):
+    space = spaces.Box(np.float32([100, -0.1, 0]), np.float32([200, 0.1, 5]))
+    demonstrations = random_demonstrations(Noise(space))
+    normalized = VecNormalize(make_vec_env(lambda: Noise(space)))
+    plain, wrapped = (
+        quick(algorithm, env, demonstrations=demonstrations, pretrain_steps=20).learn(0)
+        for env in (Noise(space), normalized)
+    )
+    raw = demonstrations[0].observations
+    np.testing.assert_allclose(
+        wrapped.predict(normalized.normalize_obs(raw), deterministic=True)[0],
+        plain.predict(raw, deterministic=True)[0],
+        atol=1e-3,
+    )
