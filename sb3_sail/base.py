@@ -59,6 +59,7 @@ class ImitationAlgorithm(BaseAlgorithm):
         "MultiInputPolicy": SailMultiInputPolicy,
     }
     action_space_types: ClassVar[tuple[type[spaces.Space], ...]]
+    bounds_coef: ClassVar[float] = 1.0
 
     policy: ActorCriticPolicy
     gamma: float
@@ -237,7 +238,7 @@ class ImitationAlgorithm(BaseAlgorithm):
                 entropy = distribution.distribution.entropy().sum(1)  # type: ignore[union-attr]
             losses["entropy"] = -self.ent_coef * entropy[:n].mean()
         if self._action_units is not None:
-            losses["bounds"] = self._action_units.overshoot(distribution.mode()[:n])
+            losses["bounds"] = self.bounds_coef * self._action_units.overshoot(distribution.mode()[:n])
         return losses
 
     def _step(self, optimizer: th.optim.Optimizer, loss: Tensor) -> None:

@@ -32,7 +32,7 @@ from sb3_sail.replay import Runs, cut_off_last_step, sample_runs
 SelfReplaySAIL = TypeVar("SelfReplaySAIL", bound="ReplaySAIL")
 
 LEARNING_RATE = LinearSchedule(5e-4, 1e-5, 1.0)
-ACTION_COEF = 0.15
+ACTION_COEF = 0.4
 TRANSITIONS_PER_UPDATE = 8
 UPDATES_PER_RATIO_UPDATE = 4
 UPDATES_PER_POLICY_UPDATE = 2
@@ -66,6 +66,8 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
     """
 
     action_space_types = (spaces.Box, spaces.Discrete)
+    # Beyond the bounds the critic's slope goes on pushing, where SAIL's scores cancel.
+    bounds_coef = 20.0
 
     def __init__(
         self,

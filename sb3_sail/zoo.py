@@ -15,7 +15,7 @@ def register() -> None:
     """Add this package's algorithms to ``rl_zoo3.ALGOS``, through which Zoo both builds and reloads models."""
     from rl_zoo3 import ALGOS
 
-    ALGOS.update({name: getattr(sb3_sail, cls) for name, cls in CLASS_NAMES.items() if cls in sb3_sail.__all__})
+    ALGOS.update({name: getattr(sb3_sail, cls) for name, cls in CLASS_NAMES.items()})
 
 
 def main() -> None:
@@ -27,7 +27,7 @@ def main() -> None:
     try:
         register()
     except ModuleNotFoundError as error:
-        sys.exit(f"error: RL Zoo cannot be imported ({error}): pip install rl-zoo3")
+        sys.exit(f"error: RL Zoo cannot be imported ({error}): pip install rl-zoo3 requests")
 
     peek = argparse.ArgumentParser(add_help=False)
     peek.add_argument("--algo", default="sail")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import typer
+from gymnasium.error import DependencyNotInstalled
 
 from sb3_sail.cli.evaluate import evaluate
 from sb3_sail.cli.inspect import inspect
@@ -46,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         except ParsingError as error:
             _print_line("error", error.format_message())
             return 2
-        except (UsageError, DemonstrationError, OSError, FloatingPointError) as error:
+        except (UsageError, DemonstrationError, DependencyNotInstalled, OSError, FloatingPointError) as error:
             flags = [flag for argument, flag in FLAGS_BY_ARGUMENT.items() if argument in str(error)]
             _print_line("error", f"{error} (Here that is {', '.join(flags)}.)" if flags else str(error))
             return 1

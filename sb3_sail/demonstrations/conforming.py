@@ -61,5 +61,5 @@ def _integer_range(space: spaces.Space) -> tuple:
         return space.start, space.start + space.nvec - 1
     if isinstance(space, spaces.MultiBinary) or space.dtype == bool:
         return 0, 1
-    limits = np.iinfo(space.dtype)  # type: ignore[type-var]
+    limits = np.iinfo(space.dtype)
     return limits.min, limits.max

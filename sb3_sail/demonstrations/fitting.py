@@ -97,7 +97,7 @@ def _fit_frames(demonstrations: Demonstrations, env: VecEnv, space: spaces.Space
         if raw is None:
             raise _mismatch(name, rows.shape[1:], space.shape, env, WRONG_ENVIRONMENT)
         episodes.append(conform(raw, space, name, place))
-    return Frames(episodes, space.dtype, stages)
+    return Frames(episodes, np.dtype(space.dtype), stages)
 
 
 def _mismatch(name: str, given: Any, wanted: Any, env: VecEnv, remedy: str) -> DemonstrationError:

@@ -81,7 +81,7 @@ class _Recorder(VecEnvWrapper):
 
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, dones, infos = self.venv.step_wait()
-        for index in np.flatnonzero(self.remaining):
+        for index in np.flatnonzero(self.remaining).tolist():
             observation = map_arrays(np.array, take_rows(self._observations, index))
             self._steps[index].append((observation, self._actions[index], rewards[index]))
             if dones[index]:

@@ -45,7 +45,7 @@ def split_steps(
     n_steps = len(next(iter(steps.values()), range(n_rows)))
     if n_rows == n_steps + 1 and next_observations is None and not _marked_ends(steps, n_steps)[:-1].any():
         # A lone episode may bring its last observation as one more row.
-        terminated = "terminals" in steps and steps["terminals"][-1:].any()
+        terminated = "terminals" in steps and any(steps["terminals"][-1:])
         return [Episode(observations, steps.get("actions"), steps.get("rewards"), terminated, n_steps)]
     _check_lengths(n_rows, dict(named_arrays(observations)) | steps)
     if n_rows == 0:

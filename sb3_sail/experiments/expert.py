@@ -18,7 +18,7 @@ from sb3_sail.experiments.normalization import Normalization
 from sb3_sail.experiments.tasks import Task
 
 N_ENVS = 16
-GAMMA = 0.995
+GAMMA = 0.99
 # Neither a training seed nor an evaluation seed, so that the demonstrated start is not one that is scored.
 RECORDING_SEED = 500_000_000
 RECORDING_ATTEMPTS = 20
@@ -57,12 +57,12 @@ def train_expert(
         model = PPO(
             "MlpPolicy",
             env,
-            learning_rate=LinearSchedule(6e-4, 5e-5, end_fraction=1.0),
+            learning_rate=LinearSchedule(5e-4, 5e-5, end_fraction=1.0),
             n_steps=256,
-            batch_size=256,
-            n_epochs=10,
+            batch_size=128,
+            n_epochs=6,
             gamma=GAMMA,
-            policy_kwargs={"log_std_init": -0.7, "activation_fn": th.nn.Tanh},
+            policy_kwargs={"log_std_init": -0.3, "activation_fn": th.nn.Tanh},
             seed=seed,
             device="cpu",
         )

@@ -13,6 +13,8 @@ from sb3_sail.experiments.normalization import Normalization
 from sb3_sail.experiments.run_folder import RunFolder
 
 QUARTERS = 4
+# Launchers such as `timeout` deliver one signal twice. Only a later one is the user insisting on a stop.
+ECHO_SECONDS = 1.0
 
 
 class RunKeeper(BaseCallback):
@@ -30,7 +32,7 @@ class RunKeeper(BaseCallback):
         super().__init__()
         self.run, self.total_steps, self.report = run, total_steps, report
         self.stopped = False
-        self._stop_requested = False
+        self._stop_requested_at: float | None = None
         self._last_quarter = max((evaluation["quarter"] for evaluation in run.evaluations()), default=-1)
         self._last_saved = time.monotonic()
         self._steps_learned_from = 0
@@ -56,8 +58,10 @@ class RunKeeper(BaseCallback):
                 self._previous_handlers[number] = signal.signal(number, self._request_stop)
 
     def _request_stop(self, *_: Any) -> None:
-        self._stop_requested = True
-        self.restore_signal_handlers()
+        if self._stop_requested_at is None:
+            self._stop_requested_at = time.monotonic()
+        elif time.monotonic() - self._stop_requested_at > ECHO_SECONDS:
+            raise KeyboardInterrupt
 
     def _on_rollout_start(self) -> None:
         self._steps_learned_from = self.model.num_timesteps
@@ -69,7 +73,7 @@ class RunKeeper(BaseCallback):
             self._save()
 
     def _on_step(self) -> bool:
-        if self._stop_requested:
+        if self._stop_requested_at is not None:
             # The unfinished rollout is dropped, so a resumed run takes those steps again.
             self.model.num_timesteps = self._steps_learned_from
             self._save()

@@ -174,8 +174,9 @@ class RunFolder:
 
     def checkpoints(self) -> list[Checkpoint]:
         """The whole checkpoints, oldest first."""
-        paths = [path for path in self._checkpoints_path.glob("*") if path.name.isdecimal()]
-        return sorted((Checkpoint(path, self.settings.algo) for path in paths), key=lambda found: found.steps)
+        algo = self.settings.algo
+        found = [Checkpoint(path, algo) for path in self._checkpoints_path.glob("*") if path.name.isdecimal()]
+        return sorted(found, key=lambda checkpoint: checkpoint.steps)
 
     def checkpoint(self, steps: int | None = None) -> Checkpoint:
         """

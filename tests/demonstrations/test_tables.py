@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 from sb3_sail.demonstrations import DemonstrationError, Demonstrations
+from sb3_sail.demonstrations.readers import table_files
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -22,8 +23,10 @@ def contents(demonstrations):
     ]
 
 
-@pytest.fixture
-def load(tmp_path):
+@pytest.fixture(params=[2, 1000], ids=["in chunks", "whole"])
+def load(tmp_path, request, monkeypatch):
+    monkeypatch.setattr(table_files, "_ROWS_PER_CHUNK", request.param)
+
     def load(text, encoding="utf-8", **arguments):
         (tmp_path / "a.csv").write_bytes(text.encode(encoding))
         return Demonstrations.load(tmp_path / "a.csv", **arguments)
@@ -96,6 +99,7 @@ REFUSED = {
     "line 3 has a step that does not follow": CLEAN.replace("reward", "step"),
     "does not match the header.*line 3": CLEAN.replace("2.25", "2,25"),
     "does not match the header.*line 2": CLEAN.replace(".", ","),
+    "does not match the header.*line 4": CLEAN.replace("3.25", "3,25"),
     "same decimal mark": CLEAN.replace(",", ";").replace("2.25", "2,250"),
     "repeat or a gap": CLEAN.replace("obs_1", "OBS_0"),
     r"\['obs_0', 'obs_2'\]": CLEAN.replace("obs_1", "obs_2"),

@@ -18,8 +18,7 @@ from sb3_sail.demonstrations.readers.npz import read_npz
 from sb3_sail.demonstrations.readers.options import ReadOptions
 from sb3_sail.demonstrations.readers.pickles import unpickle
 from sb3_sail.demonstrations.readers.replay_buffer import read_replay_buffer
-from sb3_sail.demonstrations.readers.table_files import read_csv, read_parquet
-from sb3_sail.demonstrations.readers.tables import read_table
+from sb3_sail.demonstrations.readers.table_files import read_csv, read_data_frame, read_parquet
 
 Reader = Callable[[Path, ReadOptions], list[Episode]]
 
@@ -119,7 +118,7 @@ def _object_reader(source: Any) -> Callable[[Any, ReadOptions], list[Episode]] |
     if isinstance(source, Mapping):
         return lambda arrays, _: read_dict(arrays)
     if _is_a(source, "pandas", "DataFrame"):
-        return read_table
+        return read_data_frame
     if _is_a(source, "minari", "MinariDataset"):
         return read_minari_dataset
     if _is_a(source, "stable_baselines3.common.buffers", "ReplayBuffer"):

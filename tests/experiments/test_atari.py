@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+
+from sb3_sail import SAIL, Demonstrations
+from sb3_sail.envs.atari import make_atari
+from sb3_sail.experiments.errors import UsageError
+from sb3_sail.experiments.tasks import Task
+
+NOOP, FIRE = 0, 1
+
+
+def play(env, action):
+    """Hold one action for a whole episode. Return the rewards, and whether the game was over."""
+    env.reset(seed=0)
+    rewards, terminated, truncated = [], False, False
+    while not (terminated or truncated):
+        _, reward, terminated, truncated, _ = env.step(action)
+        rewards.append(reward)
+    return rewards, terminated
+
+
+@pytest.mark.parametrize("env_id", ["PongNoFrameskip-v4", "ALE/Pong-v5", "ale_py:Pong-v4"])
+def test_a_step_is_four_console_frames_under_any_id(env_id):
+    env = Task(env_id).make_env()
+    observation, _ = env.reset(seed=0)
+    before = env.unwrapped.ale.getEpisodeFrameNumber()
+    env.step(NOOP)
+    assert env.unwrapped.ale.getEpisodeFrameNumber() - before == 4
+    assert (observation.shape, observation.dtype) == ((84, 84, 1), np.uint8)
+
+
+def test_skipping_frames_twice_is_refused():
+    with pytest.raises(UsageError, match="frameskip=1"):
+        Task("ALE/Pong-v5", {"frameskip": 4}).make_env()
+
+
+def test_a_player_who_never_serves_still_plays_a_whole_game():
+    env = make_atari("BreakoutNoFrameskip-v4")
+    rewards, terminated = play(env, NOOP)
+    assert terminated and env.unwrapped.ale.lives() == 0
+    assert len(rewards) < 1000
+
+
+def test_a_game_that_makes_no_progress_is_cut_off():
+    env = make_atari("BreakoutNoFrameskip-v4")
+    env.serve_after, env.cut_off_after = 10**9, 150
+    rewards, terminated = play(env, NOOP)
+    assert not terminated and env.unwrapped.ale.lives() == 4
+    assert 150 < len(rewards) < 300
+
+
+def test_rewards_are_the_games_own_score():
+    rewards, _ = play(make_atari("SpaceInvadersNoFrameskip-v4", max_num_frames_per_episode=1000), FIRE)
+    assert max(rewards) >= 5
+
+
+def test_record_train_evaluate_and_plot_share_the_pipeline(command, quick):
+    limit = {"max_num_frames_per_episode": 120}
+    Demonstrations.record(lambda _: 2, make_atari("ALE/Pong-v5", **limit), 1, seed=0).save("pong.npz")
+    small = "--set pretrain_steps=2 --set n_steps=8 --set batch_size=16 --eval-episodes 1"
+    short = "--env-arg max_num_frames_per_episode=120"
+    command(f"train --env ALE/Pong-v5 {short} --demos pong.npz --steps 16 {quick} {small} --out run")
+    assert SAIL.load("run/model.zip").observation_space.shape == (4, 84, 84)
+    command("evaluate run --episodes 1 --video pong.mp4")
+    command("record --model run --out again.npz")
+    assert Demonstrations.load("again.npz")[0].observations.shape[1:] == (84, 84, 1)
+    command("inspect run --plot pong.png")

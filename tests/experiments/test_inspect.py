@@ -1,0 +1,74 @@
+from pathlib import Path
+
+import imageio.v2 as imageio
+import numpy as np
+import pytest
+
+from sb3_sail import SAIL, Demonstrations
+from sb3_sail.experiments import plots
+from sb3_sail.experiments.run_folder import RunFolder
+
+
+@pytest.fixture
+def pendulum(command):
+    observations = np.array([[1, 0, step] for step in range(5)], dtype=np.float32)
+    actions = np.array([[0.0], [1], [5], [-1], [0]])
+    ends = {"terminals": [0, 1, 0, 0, 0], "timeouts": [0, 0, 0, 0, 1]}
+    Demonstrations.from_arrays(observations, actions, rewards=[1, 2, 3, 4, 5], **ends).save("pendulum.npz")
+    return "pendulum.npz"
+
+
+def test_it_describes_episodes_spaces_and_oddities(command, pendulum):
+    found = command(f"inspect {pendulum} --json").json
+    assert (found["episodes"], found["terminated"], found["lengths"], found["returns"]) == (2, 1, [2, 3], [3, 12])
+    assert found["spaces"]["observations"] == {"shape": [3], "dtype": "float32", "min": 0, "max": 4}
+    assert "observations never change in columns [0, 1]" in found["warnings"]
+    assert found["fits"] is None
+    assert "mean 7.5 +/- 4.5, from 3 to 12" in command(f"inspect {pendulum}").out
+    assert command(f"inspect {pendulum} {pendulum} --episodes 3 --json").json["lengths"] == [2, 3, 2]
+
+
+def test_it_says_whether_they_fit(command, refused, pendulum):
+    found = command(f"inspect {pendulum} --env Pendulum-v1 --json").json
+    assert found["fits"] == "Pendulum-v1"
+    assert any("clipped" in note for note in found["warnings"])
+    complaint = refused(f"inspect {pendulum} --env CartPole-v1")
+    assert "(3,)" in complaint and "(4,)" in complaint
+
+
+def test_a_tables_columns_can_be_named(command):
+    Path("table.csv").write_text("1,on,push\n0.5,1.5,0\n0.25,2.5,1\n")
+    spaces = command("inspect table.csv --column observations=1,on --column actions=push --json").json["spaces"]
+    assert (spaces["observations"]["shape"], spaces["observations"]["max"], spaces["actions"]["max"]) == ([2], 2.5, 1)
+
+
+@pytest.mark.parametrize(
+    "observations",
+    [np.arange(4), np.arange(4 * 64, dtype=np.uint8).reshape(4, 1, 8, 8), {"a": np.eye(4), "b": np.arange(4)}],
+    ids=["discrete", "images", "dict"],
+)
+def test_it_draws_any_observations_without_actions_or_rewards(command, observations):
+    Demonstrations.from_arrays(observations).save("states.npz")
+    printed = command("inspect states.npz --plot states.png").out
+    assert "not stored" in printed and "no actions" in printed
+    assert imageio.imread("states.png").std() > 0
+
+
+def test_a_runs_plot_holds_both_kinds_of_state_and_the_models_ratio(command, line_run, line_demos, monkeypatch):
+    figures = []
+    monkeypatch.setattr(plots, "_save", lambda figure, path: figures.append(figure))
+    assert "at 128 steps" in command(f"inspect {line_run} --plot run.png").out
+    state_axes, ratio_axes = figures[0].axes
+    assert [len(points.get_offsets()) for points in state_axes.collections] == [50, 30]
+
+    statistics = RunFolder(line_run).checkpoint().load_normalization().statistics[""]
+    scaled = (Demonstrations.load(line_demos)[1].observations[:-1] - statistics.mean) / np.sqrt(statistics.var + 1e-8)
+    expected = SAIL.load(line_run / "model.zip").log_ratio(scaled.astype(np.float32))
+    np.testing.assert_allclose(ratio_axes.lines[1].get_ydata(), expected, atol=1e-5)
+
+
+def test_mistakes(refused, pendulum, line_run):
+    assert ".png" in refused(f"inspect {pendulum} --plot picture")
+    assert "--overwrite" in refused(f"inspect {pendulum} --plot {pendulum}")
+    assert "--env cannot be used with a run" in refused(f"inspect {line_run} --env CartPole-v1")
+    assert "missing.npz" in refused("inspect missing.npz")

@@ -1,0 +1,185 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+import yaml
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from sb3_sail import SAIL, Demonstrations
+from sb3_sail.experiments.arguments import parse_assignments
+from sb3_sail.experiments.run_folder import RunFolder
+from sb3_sail.experiments.settings import TrainSettings
+from sb3_sail.experiments.sources import DemonstrationSource
+from sb3_sail.experiments.tasks import Task
+from sb3_sail.experiments.training import train
+
+ROOT = Path(__file__).parents[2]
+
+
+def weights(run):
+    return th.nn.utils.parameters_to_vector(SAIL.load(Path(run, "model.zip")).policy.parameters())
+
+
+def test_a_run_folder_holds_the_whole_record(command, train_line, line_demos):
+    printed = command(f"{train_line} --episodes 1 --seed 3").out
+    (run,) = Path("runs").iterdir()
+
+    record = yaml.safe_load((run / "run.yml").read_text())
+    assert record["format_version"] == 1
+    assert record["command"].startswith("sb3-sail train --env Line-v0")
+    assert record["settings"]["seed"] == 3
+    assert record["versions"]["torch"] == th.__version__
+    assert len(Demonstrations.load(run / "demonstrations.npz")) == 1
+    assert SAIL.load(run / "model.zip").num_timesteps == 128
+
+    evaluations = json.loads((run / "evaluations.json").read_text())
+    assert [(row["quarter"], row["steps"]) for row in evaluations] == [(0, 0), (1, 32), (2, 64), (3, 96), (4, 128)]
+    events = EventAccumulator(str(run / "tensorboard")).Reload()
+    logged = {event.step: event.value for event in events.Scalars("eval/mean_reward")}
+    assert logged == pytest.approx({row["steps"]: row["mean_return"] for row in evaluations})
+    assert "sail/td_error" in events.Tags()["scalars"]
+
+    assert f"Demonstrator's return: {Demonstrations.load(line_demos)[0].rewards.sum():.1f}" in printed
+    assert f"Cloned return:         {evaluations[0]['mean_return']:.1f}" in printed
+    assert f"Final return:          {evaluations[-1]['mean_return']:.1f}" in printed
+    assert f"tensorboard --logdir {run / 'tensorboard'}" in printed
+
+
+def test_the_model_is_what_learn_leaves_whatever_the_evaluations_say(command, train_line, line_demos):
+    command(f"{train_line} --out paid")
+    command(f"{train_line} --out fined --env-arg pay=-1")
+    env = Task("Line-v0").make_vec_env(2, seed=0)
+    plain = SAIL("MlpPolicy", env, demonstrations=line_demos, pretrain_steps=20, n_steps=16, n_epochs=1, seed=0)
+    expected = th.nn.utils.parameters_to_vector(plain.learn(128).policy.parameters())
+    assert th.equal(weights("paid"), expected)
+    assert th.equal(weights("fined"), expected)
+
+
+def test_zero_steps_only_clones(command, train_line):
+    command(f"{train_line} --steps 0 --out run")
+    assert [row["steps"] for row in RunFolder("run").evaluations()] == [0]
+    command("train --resume run")
+    assert len(RunFolder("run").evaluations()) == 1
+    command("inspect run --plot run.png")
+
+
+def test_no_run_is_overwritten(command, refused, train_line, line_run):
+    before = (line_run / "model.zip").read_bytes()
+    assert "already holds a run" in refused(f"{train_line} --out {line_run}")
+    assert (line_run / "model.zip").read_bytes() == before
+    Path("notes").mkdir()
+    Path("notes/.hidden").write_text("mine")
+    assert "not an empty folder" in refused(f"{train_line} --out notes")
+    assert "not an empty folder" in refused(f"{train_line} --out notes/.hidden")
+    assert len({RunFolder.fresh(RunFolder(line_run).settings).path for _ in range(3)}) == 3
+
+
+def test_algorithm_arguments_reach_the_model(command, train_line):
+    command(
+        f"{train_line} --out run --set learning_rate=linear:3e-4 --set weight_decay=1e-3 "
+        "--set 'policy_kwargs.net_arch=[7, 5]' --set policy_kwargs.activation_fn=import:torch.nn.ELU"
+    )
+    model = SAIL.load("run/model.zip")
+    assert (model.weight_decay, model.lr_schedule(0.5)) == (0.001, pytest.approx(1.5e-4))
+    first, activation, *_ = model.policy.mlp_extractor.policy_net
+    assert first.out_features == 7 and isinstance(activation, th.nn.ELU)
+
+
+def test_values_are_read_and_never_evaluated():
+    texts = ["a=1e-3", "b=None", "c=False", "d=mlp", "e.f={g: [1, 2E2]}", "e.h=1_000", "i=print(1)", "j=x=y"]
+    expected = {"a": 0.001, "b": None, "c": False, "d": "mlp", "e": {"f": {"g": [1, 200.0]}, "h": 1000}}
+    assert parse_assignments(texts) == expected | {"i": "print(1)", "j": "x=y"}
+
+
+def test_dict_observations_get_their_policy_and_statistics(command, toy_envs, quick):
+    Demonstrations.record(lambda _: np.array([0.5]), gym.make("Line-v0", as_dict=True), 1, seed=0).save("dict.npz")
+    command(f"train --env Line-v0 --env-arg as_dict=true --demos dict.npz --steps 32 {quick} --normalize --out run")
+    assert RunFolder("run").settings.policy == "MultiInputPolicy"
+    assert command("evaluate run --episodes 2 --json").json["returns"] == RunFolder("run").evaluations()[-1]["returns"]
+    command("inspect run --plot run.png")
+
+
+def test_a_module_in_the_current_folder_registers_its_environment(command, train_line, toy_envs):
+    Path("my_lines.py").write_text(
+        "import gymnasium, toy_envs\ngymnasium.register('MyLine-v0', toy_envs.Line, max_episode_steps=4)"
+    )
+    command(f"{train_line} --env MyLine-v0 --import my_lines --steps 0 --out run")
+    assert RunFolder("run").evaluations()[0]["lengths"] == [4, 4]
+
+
+def test_presets_fill_in_only_what_was_left_unsaid():
+    hopper = TrainSettings(Task("Hopper-v5"), None).with_preset()
+    assert (hopper.n_envs, hopper.steps, hopper.algo_kwargs) == (16, 250_000, {})
+    pong = TrainSettings(Task("ALE/Pong-v5"), None, steps=0, algo_kwargs={"gamma": 0.5}).with_preset()
+    assert (pong.policy, pong.steps, pong.algo_kwargs["gamma"]) == ("CnnPolicy", 0, 0.5)
+
+
+@pytest.mark.parametrize(("threads", "expected"), [(None, 1), (2, 2)])
+def test_training_sets_its_threads_and_puts_them_back(tmp_path, line_demos, threads, expected):
+    source = DemonstrationSource((str(line_demos),))
+    settings = TrainSettings(Task("Line-v0"), source, steps=0, threads=threads, algo_kwargs={"pretrain_steps": 1})
+    seen, before = set(), th.get_num_threads()
+    th.set_num_threads(3)
+    try:
+        train(settings, tmp_path / "run", report=lambda _: seen.add(th.get_num_threads()))
+        assert (seen, th.get_num_threads()) == ({expected}, 3)
+    finally:
+        th.set_num_threads(before)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--env Lime-v0", "unknown environment Lime-v0"),
+        ("--env CartPole-v1", "shape (2,)"),
+        ("--env-arg colour=red", "colour"),
+        ("--import no_such_module", "no_such_module"),
+        ("--demos missing.npz", "missing.npz"),
+        ("--episodes 4", "holds 3"),
+        ("--max-gib 1e-9", "--max-gib"),
+        ("--algo ppo", "sail or replay-sail"),
+        ("--policy Transformer", "Transformer"),
+        ("--policy CnnPolicy", "images"),
+        ("--set gamma", "NAME=VALUE"),
+        ("--set gamma=2", "gamma"),
+        ("--set gamma=[1,", "cannot read"),
+        ("--set gama=0.9", "gama"),
+        ("--set seed=1", "--seed"),
+        ("--set head=import:torch.Nothing", "Nothing"),
+        ("--seed 999999999", "kept for evaluation"),
+        ("--device abacus", "abacus"),
+    ],
+)
+def test_a_mistake_is_one_line_and_leaves_no_folder(refused, train_line, flags, cause):
+    assert cause in refused(f"{train_line} {flags}")
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("line", ["train --steps many", "train --stesp 5", "fly", "evaluate", "train --n-envs 0"])
+def test_a_command_line_that_does_not_parse_is_one_line(refused, line):
+    refused(line, status=2)
+
+
+def test_a_newer_or_damaged_run_is_refused(refused, line_run):
+    shutil.copytree(line_run, "run")
+    record = Path("run/run.yml")
+    record.write_text(record.read_text().replace("format_version: 1", "format_version: 2"))
+    assert "upgrade" in refused("evaluate run")
+    record.write_text("")
+    assert "damaged" in refused("evaluate run")
+    assert "not a run folder" in refused("evaluate elsewhere")
+
+
+@pytest.mark.parametrize("start", ["-m sb3_sail", "scripts/train_mujoco.py", "scripts/train_atari.py"])
+def test_help_does_not_import_torch(start):
+    arguments = [sys.executable, "-X", "importtime", *start.split(), "--help"]
+    done = subprocess.run(arguments, cwd=ROOT, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "Usage: sb3-sail" in done.stdout
+    assert "typer" in imported and "torch" not in imported

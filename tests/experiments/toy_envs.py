@@ -1,0 +1,41 @@
+"""Small environments that the tests name with --import."""
+
+import os
+import signal
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Line(gym.Env):
+    """Walk along a line. The reward is the position, times ``pay``."""
+
+    def __init__(self, pay=1.0, as_dict=False, interrupt_at=None):
+        self.pay, self.as_dict, self.interrupt_at = pay, as_dict, interrupt_at
+        place = spaces.Box(-np.inf, np.inf, (2,))
+        self.observation_space = spaces.Dict(place=place, side=spaces.Discrete(2)) if as_dict else place
+        self.action_space = spaces.Box(-1, 1, (1,))
+        self.n_steps = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        print("a chatty environment")
+        self.position = self.np_random.uniform(-1, 1)
+        return self._observe(), {}
+
+    def step(self, action):
+        self.n_steps += 1
+        if self.n_steps == self.interrupt_at and (name := os.environ.get("TOY_SIGNAL")):
+            signal.raise_signal(signal.Signals[name])
+        self.position += 0.2 * float(action[0])
+        return self._observe(), self.pay * self.position, False, False, {}
+
+    def _observe(self):
+        # Far from zero mean and unit variance, so that acting without the normaliser shows.
+        place = np.array([50 + 10 * self.position, self.position**2], dtype=np.float32)
+        return {"place": place, "side": int(self.position > 0)} if self.as_dict else place
+
+
+gym.register("Line-v0", Line, max_episode_steps=10)
+gym.register("EndlessLine-v0", Line)
