@@ -13,8 +13,8 @@ from sb3_sail.experiments.tasks import Task
 
 def main(
     out: Annotated[Path, typer.Option(help="The .npz file to write.")],
-    steps: Annotated[int, typer.Option(min=1, help="Stop after this many steps at the latest.")] = 1_500_000,
-    good_return: Annotated[float, typer.Option(help="Stop once ten episodes out of ten return this much.")] = 3200.0,
+    steps: Annotated[int, typer.Option(min=1, help="Stop after this many steps at the latest.")] = 1_000_000,
+    good_return: Annotated[float, typer.Option(help="Stop once ten episodes out of ten return this much.")] = 2700.0,
     seed: int = 0,
 ) -> None:
     """Train a Hopper-v5 expert with PPO, and record one full-length episode."""

@@ -4,9 +4,10 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 
-import torch as th
+from gymnasium.wrappers import ClipReward
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
@@ -17,8 +18,10 @@ from sb3_sail.experiments.evaluation import evaluate
 from sb3_sail.experiments.normalization import Normalization
 from sb3_sail.experiments.tasks import Task
 
-N_ENVS = 16
+N_ENVS = 8
 GAMMA = 0.99
+# Paid for any speed, Hopper goes faster and faster until it falls. This is the reward at about 2.3 m/s.
+MAX_REWARD = 3.3
 # Neither a training seed nor an evaluation seed, so that the demonstrated start is not one that is scored.
 RECORDING_SEED = 500_000_000
 RECORDING_ATTEMPTS = 20
@@ -36,8 +39,8 @@ class Expert:
 def train_expert(
     task: Task,
     *,
-    max_steps: int = 1_500_000,
-    good_return: float = 3200.0,
+    max_steps: int = 1_000_000,
+    good_return: float = 2700.0,
     seed: int = 0,
     report: Callable[[str], None] = print,
 ) -> Expert:
@@ -53,16 +56,17 @@ def train_expert(
     :param report: Takes a line of progress after each evaluation.
     :return: The best checkpoint.
     """
-    with closing(task.make_vec_env(N_ENVS, seed, lambda env: VecNormalize(env, gamma=GAMMA))) as env:
+    envs = make_vec_env(lambda: ClipReward(task.make_env(), max_reward=MAX_REWARD), N_ENVS, seed)
+    with closing(VecNormalize(envs, gamma=GAMMA)) as env:
         model = PPO(
             "MlpPolicy",
             env,
-            learning_rate=LinearSchedule(5e-4, 5e-5, end_fraction=1.0),
+            learning_rate=LinearSchedule(4e-4, 5e-5, end_fraction=1.0),
             n_steps=256,
-            batch_size=128,
-            n_epochs=6,
+            batch_size=64,
+            n_epochs=10,
             gamma=GAMMA,
-            policy_kwargs={"log_std_init": -0.3, "activation_fn": th.nn.Tanh},
+            policy_kwargs={"log_std_init": -0.5, "optimizer_kwargs": {"eps": 1e-5, "fused": True}},
             seed=seed,
             device="cpu",
         )
@@ -88,7 +92,7 @@ def record_full_episode(expert: Expert, task: Task) -> Demonstrations:
 
 
 class _KeepBest(BaseCallback):
-    EVALUATE_EVERY = 49_152
+    EVALUATE_EVERY = 20_480
 
     def __init__(self, task: Task, good_return: float, report: Callable[[str], None]) -> None:
         super().__init__()
