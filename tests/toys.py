@@ -101,10 +101,6 @@ def random_demonstrations(env):
     return Demonstrations.record(lambda _: actions.sample(), env, 3, seed=0)
 
 
-def without_actions(demonstrations):
-    return [{"observations": episode.observations, "terminated": episode.terminated} for episode in demonstrations]
-
-
 def quick(algorithm, env=None, policy="MlpPolicy", **kwargs):
     """A model that clones a few random episodes, and makes a few updates within STEPS."""
     env = Noise() if env is None else env

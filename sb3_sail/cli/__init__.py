@@ -9,6 +9,7 @@ from typing import Any
 import typer
 from gymnasium.error import DependencyNotInstalled
 
+from sb3_sail.cli.benchmark import benchmark
 from sb3_sail.cli.evaluate import evaluate
 from sb3_sail.cli.inspect import inspect
 from sb3_sail.cli.record import record
@@ -23,7 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (train, evaluate, record, inspect):
+for command in (train, evaluate, record, inspect, benchmark):
     app.command()(command)
 
 # Typer does not export the parent of its parsing errors.

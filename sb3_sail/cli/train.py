@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -26,6 +27,7 @@ def train(
         typer.Option(metavar="SOURCE", help="A file, a folder, a Minari id, or bundled:hopper. Repeatable."),
     ] = None,
     episodes: options.FirstEpisodes = None,
+    states_only: Annotated[bool, typer.Option("--states-only", help="Ignore the demonstrated actions.")] = False,
     steps: Annotated[
         int | None, typer.Option(min=0, help="Environment steps; 0 only clones.  [default: from the preset]")
     ] = None,
@@ -70,9 +72,10 @@ def train(
         start = partial(training.resume, resume, threads=threads, device=new_device)
     else:
         assert env is not None and demos
+        source = options.make_source(demos, episodes, trusted, max_gib, columns)
         settings = TrainSettings(
             task=options.make_task(env, env_args, imports, frame_stack),
-            demonstrations=options.make_source(demos, episodes, trusted, max_gib, columns),
+            demonstrations=replace(source, states_only=states_only),
             algo=algo,
             policy=policy,
             steps=steps,

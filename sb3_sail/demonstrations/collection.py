@@ -185,6 +185,10 @@ class Demonstrations(Sequence[Episode]):
         """
         storage.write(self._episodes, Path(path).expanduser())
 
+    def without_actions(self) -> Demonstrations:
+        """The same episodes, to be imitated by their states alone."""
+        return self._of_checked([replace(episode, actions=None) for episode in self], self._places, self._name)
+
     @property
     def n_steps(self) -> int:
         """The number of steps in all episodes."""

@@ -36,6 +36,8 @@ class RunKeeper(BaseCallback):
         self._last_quarter = max((evaluation["quarter"] for evaluation in run.evaluations()), default=-1)
         self._last_saved = time.monotonic()
         self._steps_learned_from = 0
+        self._seconds = max((evaluation["seconds"] for evaluation in run.evaluations()), default=0.0)
+        self._learning_since = time.monotonic()
         self._previous_handlers: dict[int, Any] = {}
 
     def finish(self) -> None:
@@ -85,13 +87,15 @@ class RunKeeper(BaseCallback):
         self._last_saved = time.monotonic()
 
     def _evaluate(self, quarter: int) -> None:
+        self._seconds += time.monotonic() - self._learning_since
         settings, steps = self.run.settings, self.model.num_timesteps
         normalization = Normalization.of(self.model.get_vec_normalize_env())
         summary = evaluate(self.model, settings.task, settings.eval_episodes, normalizer=normalization).summary()
-        self.run.add_evaluation({"quarter": quarter, "steps": steps, **summary})
+        self.run.add_evaluation({"quarter": quarter, "steps": steps, "seconds": self._seconds, **summary})
         self._last_quarter = quarter
         # The names that SB3's EvalCallback uses.
         self.logger.record("eval/mean_reward", summary["mean_return"])
         self.logger.record("eval/mean_ep_length", summary["mean_length"])
         self.logger.dump(steps)
         self.report(f"{steps:>11,} steps: return {summary['mean_return']:.1f} +/- {summary['std_return']:.1f}")
+        self._learning_since = time.monotonic()

@@ -4,7 +4,7 @@ import json
 import platform
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import cached_property
@@ -96,6 +96,16 @@ class RunFolder:
         """Whether a run was started here."""
         return (self.path / RUN_FILE).is_file()
 
+    def is_finished(self) -> bool:
+        """Whether the final model has been saved and evaluated."""
+        evaluated = [evaluation["steps"] for evaluation in self.evaluations()]
+        return (self.path / MODEL_FILE).exists() and self.checkpoint().steps in evaluated
+
+    @property
+    def command(self) -> str | None:
+        """The command line that started the run."""
+        return self._read_record(lambda record: record["command"])
+
     def check_unused(self) -> None:
         """Refuse a folder that holds anything but the leavings of a run that was killed before it began."""
         if self.exists():
@@ -140,6 +150,9 @@ class RunFolder:
     @cached_property
     def settings(self) -> TrainSettings:
         """The settings that the run was started with."""
+        return self._read_record(lambda record: TrainSettings.from_dict(record["settings"]))
+
+    def _read_record(self, pick: Callable[[dict[str, Any]], Any]) -> Any:
         if not self.exists():
             raise UsageError(f"{self.path} is not a run folder: there is no {RUN_FILE} in it")
         path = self.path / RUN_FILE
@@ -150,7 +163,7 @@ class RunFolder:
                     f"{self.path} has format {record['format_version']}, and this sb3-sail reads up to "
                     f"{FORMAT_VERSION}; upgrade it"
                 )
-            return TrainSettings.from_dict(record["settings"])
+            return pick(record)
         except (yaml.YAMLError, KeyError, TypeError) as error:
             raise UsageError(f"{path} is damaged: {type(error).__name__}: {error}") from error
 

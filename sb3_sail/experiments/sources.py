@@ -21,6 +21,7 @@ class DemonstrationSource:
     :param trusted: As in ``Demonstrations.load``.
     :param max_bytes: As in ``Demonstrations.load``.
     :param columns: As in ``Demonstrations.load``.
+    :param states_only: Leave the actions out.
     """
 
     locations: tuple[str, ...]
@@ -28,11 +29,14 @@ class DemonstrationSource:
     trusted: bool = False
     max_bytes: float = DEFAULT_MAX_BYTES
     columns: dict[str, Any] = field(default_factory=dict)
+    states_only: bool = False
 
     def load(self) -> Demonstrations:
         """Read the demonstrations."""
         source = self.locations[0] if len(self.locations) == 1 else list(self.locations)
         demonstrations = Demonstrations.load(source, self.trusted, max_bytes=self.max_bytes, columns=self.columns)
+        if self.states_only:
+            demonstrations = demonstrations.without_actions()
         if self.episodes is None:
             return demonstrations
         if not 1 <= self.episodes <= len(demonstrations):

@@ -9,7 +9,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTra
 from torch import nn
 
 from sb3_sail import SAIL, ReplaySAIL
-from tests.toys import IMAGE, STEPS, VECTOR, Noise, learns, quick, random_demonstrations, weights, without_actions
+from tests.toys import IMAGE, STEPS, VECTOR, Noise, learns, quick, random_demonstrations, weights
 
 OBSERVATIONS = {
     "matrix": ("MlpPolicy", spaces.Box(-1, 1, (2, 3), np.float64)),
@@ -72,7 +72,7 @@ def test_every_action_space(algorithm, name):
 
 
 def test_demonstrations_without_actions(algorithm):
-    assert learns(quick(algorithm, demonstrations=without_actions(random_demonstrations(Noise()))))
+    assert learns(quick(algorithm, demonstrations=random_demonstrations(Noise()).without_actions()))
 
 
 @pytest.mark.parametrize("policy_kwargs", [{}, {"squash_output": True}, {"full_std": False, "use_expln": True}])

@@ -11,7 +11,7 @@ import torch as th
 import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from sb3_sail import SAIL, Demonstrations
+from sb3_sail import SAIL, Demonstrations, ReplaySAIL
 from sb3_sail.experiments.arguments import parse_assignments
 from sb3_sail.experiments.run_folder import RunFolder
 from sb3_sail.experiments.settings import TrainSettings
@@ -59,6 +59,18 @@ def test_the_model_is_what_learn_leaves_whatever_the_evaluations_say(command, tr
     expected = th.nn.utils.parameters_to_vector(plain.learn(128).policy.parameters())
     assert th.equal(weights("paid"), expected)
     assert th.equal(weights("fined"), expected)
+
+
+def test_replay_sail_trains_from_states_only_and_resumes(command, line_demos, monkeypatch):
+    line = f"train --env Line-v0 --import toy_envs --demos {line_demos} --states-only --algo replay-sail --steps 128"
+    with monkeypatch.context() as patch:
+        patch.setenv("TOY_SIGNAL", "SIGINT")
+        command(f"{line} --n-envs 1 --set learning_starts=8 --env-arg interrupt_at=50 --out run", status=130)
+    command("train --resume run --no-progress")
+    assert [row["steps"] for row in RunFolder("run").evaluations()] == [0, 32, 64, 96, 128]
+    assert not Demonstrations.load("run/demonstrations.npz").has_actions
+    assert ReplaySAIL.load("run/model.zip")._n_updates > 10
+    command("inspect run --plot run.png")
 
 
 def test_zero_steps_only_clones(command, train_line):
