@@ -1,4 +1,4 @@
-"""What ``SAIL`` and ``ReplaySAIL`` share: demonstrations, cloning, the ratio model, and their place in SB3's contract."""
+"""What ``SAIL`` and ``ReplaySAIL`` share: demonstrations, cloning, the ratio model, saving and logging."""
 
 import math
 import warnings
@@ -31,7 +31,7 @@ from sb3_sail.scores import actor_parameters
 FORMAT_VERSION = 1
 ACTION_COEF = 0.06
 WEIGHT_DECAY = 0.0
-NOISE_SCALE = LinearSchedule(1.0, 0.25, 1.0)
+NOISE_SCALE = LinearSchedule(1.0, 0.5, 1.0)
 PRETRAIN_STEPS = 2000
 PRETRAIN_LEARNING_RATE = 1e-3
 # Longer demonstrations are sampled, so that an iteration's cost does not grow with them.

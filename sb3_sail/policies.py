@@ -65,7 +65,7 @@ class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
     """``MlpPolicy``. It takes every argument of SB3's ``ActorCriticPolicy``; those below differ.
 
     :param net_arch: By default two layers of 128 units, and none after ``NatureCNN``.
-    :param activation_fn: By default ReLU.
+    :param activation_fn: By default SiLU: a smooth policy, cloned from one episode, falls far less often.
     :param ortho_init: By default off: cloning generalises better from PyTorch's smaller initial weights.
     :param log_std_init: By default, noise of 0.2 of half the action range.
     :param standardize_inputs: Whether cloning first standardises Box observations on the demonstrations.
@@ -80,7 +80,7 @@ class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
         action_space: spaces.Space,
         lr_schedule: Schedule,
         net_arch: list[int] | dict[str, list[int]] | None = None,
-        activation_fn: type[nn.Module] = nn.ReLU,
+        activation_fn: type[nn.Module] = nn.SiLU,
         ortho_init: bool = False,
         *,
         log_std_init: float | None = None,

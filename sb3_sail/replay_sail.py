@@ -204,9 +204,7 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
                 total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
             )
 
-    def load_replay_buffer(
-        self, path: str | pathlib.Path | io.BufferedIOBase, truncate_last_traj: bool = True
-    ) -> None:
+    def load_replay_buffer(self, path: str | pathlib.Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
         """Load what ``save_replay_buffer`` wrote. As in SB3 it is a pickle, so load only files that you trust.
 
         :param truncate_last_traj: Whether the environment goes on from elsewhere than the buffer's last step.
@@ -250,7 +248,9 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         dones: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        ends = [infos[env]["terminal_observation"] for env in np.flatnonzero(dones) if "terminal_observation" in infos[env]]
+        ends = [
+            infos[env]["terminal_observation"] for env in np.flatnonzero(dones) if "terminal_observation" in infos[env]
+        ]
         for observations in (new_obs, *ends):
             require_finite(observations, "observation", self.num_timesteps)
         if self.reward_coef:

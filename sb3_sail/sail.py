@@ -226,7 +226,10 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
             require_finite(self._last_obs, "observation", self.num_timesteps)
             obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
             distribution, drawn, clipped_actions = self._explore(obs_tensor)
-            actions, log_probs = drawn.cpu().numpy().reshape(clipped_actions.shape), distribution.log_prob(drawn).detach()
+            actions, log_probs = (
+                drawn.cpu().numpy().reshape(clipped_actions.shape),
+                distribution.log_prob(drawn).detach(),
+            )
             new_obs, rewards, dones, infos = env.step(clipped_actions)
             self.num_timesteps += env.num_envs
 

@@ -49,7 +49,10 @@ def test_each_head_approaches_the_exact_gradient(head, head_kwargs, tolerance):
     model = tabular_model(mdp, head=head, head_kwargs=head_kwargs)
     assert relative_error(estimate(model, 6), mdp.log_distribution_gradient()) < tolerance
     gradients = model.state_distribution_gradient(np.arange(2))
-    assert {name: g.shape for name, g in gradients.items()} == {"action_net.weight": (2, 3, 6), "action_net.bias": (2, 3)}
+    assert {name: g.shape for name, g in gradients.items()} == {
+        "action_net.weight": (2, 3, 6),
+        "action_net.bias": (2, 3),
+    }
 
 
 def test_at_gamma_one_an_episodes_end_leads_to_the_next_start():

@@ -64,7 +64,7 @@ class LinearHead(Head):
         self.fourier = None
         if features is None and not isinstance(self._space, spaces.Discrete):
             self.fourier = FourierFeatures(context.n_inputs).to(context.device)
-        # Random features cannot express the ratio that the read-out weighs by. It changes, so a stored head cannot use it.
+        # Random features cannot express the ratio that the read-out weighs by. It changes, so `td` cannot use it.
         self._with_ratio = self.fourier is not None and solver == "lstd"
 
         observations = example(self._space, context.device)

@@ -102,7 +102,8 @@ def test_tensorboard_has_every_figure_on_one_axis(algorithm, tmp_path):
         sail/action_loss sail/state_loss sail/reward_loss sail/prior_loss sail/td_error sail/ratio_accuracy
         sail/action_gradient_norm sail/state_gradient_norm sail/reward_gradient_norm sail/prior_gradient_norm
         sail/gradient_cosine sail/demonstration_distance
-    """.split()
+    """
+    expected = expected.split()
     if algorithm is SAIL:
         expected += [f"train/{name}" for name in ("approx_kl", "clip_fraction", "entropy_loss", "policy_gradient_loss")]
     assert set(expected) <= set(events.Tags()["scalars"])

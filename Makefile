@@ -1,0 +1,23 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+demo: .venv/.has-mujoco
+	$(BIN)/python scripts/train_mujoco.py --env Hopper-v5 --demos bundled:hopper --episodes 1
+
+test: .venv/.has-dev
+	$(BIN)/python -m pytest --numprocesses auto --dist worksteal
+
+lint: .venv/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.PRECIOUS: .venv/.has-%
+.venv/.has-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[$*]"
+	touch $@
