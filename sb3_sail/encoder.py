@@ -48,8 +48,8 @@ class StateEncoder(nn.Module):
     @th.no_grad()
     def _flatten(self, observations: PyTorchObs) -> Tensor:
         if self.extractor is not None:
-            inputs = (preprocess_obs(chunk, self.space, self.normalize_images) for chunk in chunks(observations))
-            return th.cat([self.extractor(chunk) for chunk in inputs])
+            scaled = (preprocess_obs(chunk, self.space, self.normalize_images) for chunk in chunks(observations))
+            return th.cat([self.extractor(chunk) for chunk in scaled])
         inputs = preprocess_obs(observations, self.space)
         parts = [inputs[key] for key in sorted(inputs)] if isinstance(inputs, dict) else [inputs]
         return th.cat([part.reshape(len(part), -1) for part in parts], 1)

@@ -36,7 +36,7 @@ class EpisodeEnds:
         self._terminal: list[bool] = []
 
     def note(self, time: int, new_obs: Any, dones: np.ndarray, infos: list[dict[str, Any]], num_timesteps: int) -> None:
-        for env in np.flatnonzero(dones) if self._absorbing else ():
+        for env in np.flatnonzero(dones).tolist() if self._absorbing else ():
             last = infos[env].get("terminal_observation", take(new_obs, env))
             require_finite(last, "last observation of an episode", num_timesteps)
             self._steps.append((time, env))

@@ -6,7 +6,7 @@ import torch as th
 from stable_baselines3.common.vec_env import DummyVecEnv
 from torch.autograd.functional import jacobian
 
-from sb3_sail import SAIL, Demonstrations
+from sb3_sail import SAIL, Demonstrations, ReplaySAIL
 from tests.mdp import MDP, MDPEnv, relative_error
 
 N_ENVS = 50
@@ -26,9 +26,13 @@ def tabular_model(mdp, n_steps=50_000, **kwargs):
         seed=0,
         **{"gamma": 1.0, "gae_lambda": 0.0, "learning_rate": 0.0, **kwargs},
     )
+    return with_policy_of(mdp, model).learn(n_steps)
+
+
+def with_policy_of(mdp, model):
     model.policy.action_net.weight.data.copy_(mdp.logits.T)
     model.policy.action_net.bias.data.zero_()
-    return model.learn(n_steps)
+    return model
 
 
 def estimate(model, n_states):
@@ -86,24 +90,43 @@ def test_the_policy_ascends_the_demonstrated_states_likelihood(solver, readout):
     assert relative_error(step, exact) < 0.1
 
 
-@pytest.mark.parametrize("readout", ["ratio", "demonstrations"])
-def test_weighted_scores_approach_the_exact_gradient_on_an_episodic_mdp(readout, monkeypatch):
+@pytest.fixture
+def episodic(monkeypatch):
+    """An MDP, one episode of it, and the exact gradient at gamma = 0.8. The ratio model is made exact."""
     mdp = MDP.random(1, episodic=True)
     shown = th.tensor([1, 1, 2, 1, 5])
     visited = mdp.visits(mdp.logits) @ mdp.chain(mdp.logits)[:-1]
     ratio = (shown.bincount() / len(shown) / (visited / visited.sum())).nan_to_num()
     monkeypatch.setattr("sb3_sail.ratio.RatioModel.ratio", lambda _, states: ratio.float()[states.encoded.argmax(1)])
     episode = {"observations": np.array([0, *shown]), "actions": np.zeros(5, int), "terminated": True}
-    step = step_taken(
-        mdp,
-        demonstrations=[episode],
-        action_coef=0,
-        gamma=0.8,
-        gae_lambda=0.7,
-        head="linear",
-        head_kwargs={"readout": readout},
+    return mdp, {"demonstrations": [episode], "action_coef": 0, "gamma": 0.8}, mdp.episodic_gradient(0.8, ratio)
+
+
+@pytest.mark.parametrize("readout", ["ratio", "demonstrations"])
+def test_weighted_scores_approach_the_exact_gradient_on_an_episodic_mdp(readout, episodic):
+    mdp, objective, exact = episodic
+    step = step_taken(mdp, **objective, gae_lambda=0.7, head="linear", head_kwargs={"readout": readout})
+    assert relative_error(step, exact) < 0.12
+
+
+def test_replay_follows_the_backward_heads_gradient(episodic):
+    mdp, objective, exact = episodic
+    model = ReplaySAIL(
+        "MlpPolicy",
+        DummyVecEnv([lambda: MDPEnv(mdp)] * N_ENVS),
+        learning_rate=1e-4,  # The policy barely moves, so its steps add up to the gradient where it started.
+        learning_starts=40_000,
+        pretrain_steps=0,
+        policy_kwargs={"net_arch": [], "optimizer_class": th.optim.SGD},
+        seed=0,
+        **objective,
     )
-    assert relative_error(step, mdp.episodic_gradient(0.8, ratio)) < 0.12
+    with_policy_of(mdp, model).learn(52_000)
+    forward = (model.policy.action_net.weight.detach().T - mdp.logits).flatten()
+    backward = step_taken(mdp, **objective, gae_lambda=0.7, head="linear")
+    # ReplaySAIL scales its step to unit size, so the directions are compared.
+    assert relative_error(forward / forward.norm(), exact / exact.norm()) < 0.1
+    assert relative_error(forward / forward.norm(), backward / backward.norm()) < 0.15
 
 
 @pytest.mark.parametrize(("head", "head_kwargs"), [("mlp", {}), ("linear", {"solver": "td"})])

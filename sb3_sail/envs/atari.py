@@ -1,6 +1,6 @@
 """The Atari pipeline: the same for recording, training and evaluation."""
 
-from typing import Any, SupportsFloat
+from typing import Any, SupportsFloat, cast
 
 import gymnasium as gym
 import numpy as np
@@ -29,7 +29,8 @@ def make_atari(env_id: str, **env_kwargs: Any) -> gym.Env:
     import ale_py
 
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    return wrap_atari(gym.make(env_id, **({"frameskip": 1} | env_kwargs)))
+    env_kwargs.setdefault("frameskip", 1)
+    return wrap_atari(gym.make(env_id, **env_kwargs))
 
 
 def wrap_atari(env: gym.Env) -> gym.Env:
@@ -65,7 +66,7 @@ class StallGuard(gym.Wrapper[np.ndarray, int, np.ndarray, int]):
         super().__init__(env)
         self.serve_after = serve_after
         self.cut_off_after = cut_off_after
-        self._game: Any = env.unwrapped
+        self._game = cast(Any, env.unwrapped)
         meanings = self._game.get_action_meanings()
         self._fire = meanings.index("FIRE") if "FIRE" in meanings else None
         self._lives = 0

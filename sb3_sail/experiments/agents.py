@@ -90,7 +90,8 @@ class Agent:
         if self.normalization is None or self.task.n_stacked == 1:
             return self.normalization
         with self.task.make_env() as env:
-            return self.normalization if self.normalization.fits(env.observation_space) else None
+            single_frame = env.observation_space
+        return self.normalization if self.normalization.fits(single_frame) else None
 
     def _check_spaces(self, env: VecEnv) -> None:
         shown = BaseAlgorithm._wrap_env(env, verbose=0)

@@ -65,7 +65,7 @@ class Normalization:
         wrapped = VecNormalize(
             env, training, norm_reward=False, clip_obs=self.clip_obs, epsilon=self.epsilon, norm_obs_keys=keys
         )
-        wrapped.obs_rms = statistics.get(WHOLE, statistics)
+        wrapped.obs_rms = statistics.get(WHOLE, statistics)  # type: ignore[assignment]
         return wrapped
 
     def save(self, path: Path) -> None:

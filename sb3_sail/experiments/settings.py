@@ -95,7 +95,8 @@ class TrainSettings:
         source = data["demonstrations"]
         if source is not None:
             source = DemonstrationSource(**source | {"locations": tuple(source["locations"])})
-        return cls(**data | {"task": task, "demonstrations": source})
+        plain = {name: value for name, value in data.items() if name not in ("task", "demonstrations")}
+        return cls(task, source, **plain)
 
 
 def default_policy(observation_space: spaces.Space) -> str:

@@ -76,8 +76,9 @@ class Task:
         kwargs = self.env_kwargs | ({"render_mode": render_mode} if render_mode else {})
         if self.is_atari:
             require("cv2", "opencv-python-headless", "An Atari game")
+        make: Callable[..., gym.Env] = make_atari if self.is_atari else gym.make
         try:
-            return (make_atari if self.is_atari else gym.make)(self._registered_id, **kwargs)
+            return make(self._registered_id, **kwargs)
         except (gym.error.Error, ImportError, TypeError, ValueError, AssertionError) as error:
             raise UsageError(f"cannot make {self.env_id}: {error}") from error
 
