@@ -11,13 +11,17 @@ A head represents it as ``g(s) = omega.T @ phi(s)``. Throughout, for ``n`` trans
 """
 
 import math
+from functools import reduce
 
 import torch as th
 from torch import Tensor
 
 MAX_RIDGE = 1e-3
+# At gamma = 1 the matrix is singular, and a smaller ridge would magnify single-precision rounding into the result.
+MIN_RIDGE = 1e-5
 # Features are single precision, so smaller singular values than this, relative to the largest, are rounding.
 RANK_TOLERANCE = 1e-7
+BLOCK_ROWS = 1024
 
 
 def discounted_sums(values: Tensor, decay: Tensor) -> Tensor:
@@ -79,23 +83,27 @@ def lambda_returns(gain: Tensor, value_after: Tensor, done: Tensor, gamma: float
 
 
 def td_matrix(traces: Tensor, before: Tensor, after: Tensor, gamma: float) -> Tensor:
-    """Return the (k, k) matrix ``A`` of the projected fixed point ``A @ omega = traces.T @ scores / n``."""
+    """Return the (k, k) matrix ``A`` of the projected fixed point ``A @ omega = traces.T @ scores / n``.
+
+    It is in double precision, on the CPU.
+    """
     assert traces.shape == before.shape == after.shape
-    return traces.T @ after.sub(before, alpha=gamma) / len(traces)
+    # One long product may add its terms in order, and the solve would magnify the rounding.
+    blocks = zip(traces.split(BLOCK_ROWS), after.sub(before, alpha=gamma).split(BLOCK_ROWS), strict=True)
+    return reduce(th.add, ((z.T @ change).cpu().double() for z, change in blocks)) / len(traces)
 
 
 def ridge_for(matrix: Tensor, n_transitions: int) -> float:
     """Return a ridge that steadies a solve from few data, and fades, with its bias, where they are plentiful."""
-    rank = int(th.linalg.matrix_rank(matrix.cpu().double(), rtol=10 * RANK_TOLERANCE))
-    return min(MAX_RIDGE, 16 * (rank / n_transitions) ** 2)
+    rank = int(th.linalg.matrix_rank(matrix, rtol=10 * RANK_TOLERANCE))
+    return min(MAX_RIDGE, max(MIN_RIDGE, 16 * (rank / n_transitions) ** 2))
 
 
 def minimum_norm_inverse(matrix: Tensor, ridge: float = 0.0) -> Tensor:
-    """Return the pseudo-inverse of ``matrix + ridge * I``, in double precision on the CPU.
+    """Return the pseudo-inverse of ``matrix + ridge * I``.
 
     At gamma = 1 the system is singular wherever the features span a constant, so a plain solve will not do.
     """
-    matrix = matrix.cpu().double()
     return th.linalg.pinv(matrix + ridge * th.eye(len(matrix), dtype=matrix.dtype, device="cpu"), rtol=RANK_TOLERANCE)
 
 

@@ -153,4 +153,4 @@ def test_the_baseline_removes_what_the_state_predicts_and_no_more():
 
 def test_the_ridge_fades_as_data_grow_plentiful():
     assert td.ridge_for(th.eye(130), 2048) == td.MAX_RIDGE
-    assert td.ridge_for(th.eye(6), 50_000) < 1e-6
+    assert td.ridge_for(th.eye(6), 50_000) == td.MIN_RIDGE

@@ -72,7 +72,8 @@ class Head(nn.Module, ABC):
         self._continues = ~window.first.flatten()
         self._mass = backward_td.absorbing_mass(window.terminal.flatten(), gamma)
         # The fixed point is g plus a constant, and g has zero mean over the visited states.
-        self._center = self._mass @ self._after / self._mass.sum()
+        # `sum` adds pairwise. A matrix product may add in order, and the solve would magnify its rounding.
+        self._center = (self._mass[:, None] * self._after).sum(0) / self._mass.sum()
         predecessors = self._before * self._continues[:, None]
         projected = window.projected_scores.flatten(0, 1)
         return self.solver.update(Problem(predecessors, self._after, traces.flatten(0, 1), projected, gamma), scores)
@@ -105,4 +106,4 @@ class Head(nn.Module, ABC):
         return backward_td.subtract_baseline(weights, self._before)[-len(self._scores) :]
 
     def _centered_mean(self, features: Tensor, weights: Tensor) -> Tensor:
-        return (weights @ features - weights.sum() * self._center) / len(weights)
+        return weights @ (features - self._center) / len(weights)
