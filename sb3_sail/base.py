@@ -14,11 +14,12 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback, PyTorchObs, Schedule
-from stable_baselines3.common.utils import FloatSchedule, LinearSchedule
+from stable_baselines3.common.utils import FloatSchedule
 from torch import Tensor, nn
 from tqdm.auto import trange
 
 from sb3_sail.arguments import require_count, require_range, require_spaces
+from sb3_sail.averaging import WeightAverage
 from sb3_sail.cloning import ActionTerm, ActionUnits
 from sb3_sail.demonstrations import Demonstrations
 from sb3_sail.demonstrations.fitting import FittedDemonstrations
@@ -31,7 +32,7 @@ from sb3_sail.scores import actor_parameters
 FORMAT_VERSION = 1
 ACTION_COEF = 0.06
 WEIGHT_DECAY = 0.0
-NOISE_SCALE = LinearSchedule(1.0, 0.5, 1.0)
+AVERAGE_LAST = 0.25
 PRETRAIN_STEPS = 2000
 PRETRAIN_LEARNING_RATE = 1e-3
 # Longer demonstrations are sampled, so that an iteration's cost does not grow with them.
@@ -76,6 +77,7 @@ class ImitationAlgorithm(BaseAlgorithm):
         weight_decay: float,
         pretrain_steps: int,
         noise_scale: float | Schedule,
+        average_last: float,
     ) -> None:
         self.format_version = FORMAT_VERSION
         self.demonstrations = demonstrations
@@ -85,6 +87,7 @@ class ImitationAlgorithm(BaseAlgorithm):
         self.weight_decay = weight_decay
         self.pretrain_steps = pretrain_steps
         self.noise_scale = noise_scale
+        self.average_last = average_last
         self._needs_demonstrations = False
         self._reward_by_default = demonstrations is None and reward_coef is None
 
@@ -97,6 +100,7 @@ class ImitationAlgorithm(BaseAlgorithm):
         for name in ("action_coef", "state_coef", "reward_coef", "weight_decay", "ent_coef"):
             require_range(name, getattr(self, name), 0)
         require_range("gamma", self.gamma, 0, 1, exclusive=True)
+        require_range("average_last", self.average_last, 0, 1)
         require_count("pretrain_steps", self.pretrain_steps, 0)
         require_count("batch_size", self.batch_size)
         if self.max_grad_norm != np.inf:
@@ -181,6 +185,7 @@ class ImitationAlgorithm(BaseAlgorithm):
         if pretraining:
             self._clone(progress_bar)
         self.history.started.fill_(True)
+        self._average = WeightAverage(self._decayed_parameters())
         return setup
 
     def _fit_inputs(self) -> None:
@@ -222,6 +227,13 @@ class ImitationAlgorithm(BaseAlgorithm):
         require_range("noise_scale", scale, 0, exclusive=True)
         self.policy.log_std.data += math.log(scale / float(self.history.noise_scale))
         self.history.noise_scale.fill_(scale)
+
+    def _average_weights(self) -> None:
+        """Call after each update. After the last one, and so before ``on_training_end``, the mean takes over."""
+        if self._current_progress_remaining <= self.average_last:
+            self._average.add()
+        if self._current_progress_remaining <= 0 < self.average_last:
+            self._average.adopt()
 
     @property
     def _return_coefs(self) -> dict[str, float]:
@@ -307,7 +319,7 @@ class ImitationAlgorithm(BaseAlgorithm):
         return self.ratio_model(EncodedStates(encoded, encoded.new_zeros(len(encoded), dtype=th.bool))).cpu().numpy()
 
     def _excluded_save_params(self) -> list[str]:
-        rebuilt = ["_actor", "_action_units", "_action_term", "_fitted", "_fitted_to", "_seeds"]
+        rebuilt = ["_actor", "_action_units", "_action_term", "_average", "_fitted", "_fitted_to", "_seeds"]
         return [*super()._excluded_save_params(), "demonstrations", *rebuilt]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:

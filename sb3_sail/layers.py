@@ -8,7 +8,7 @@ from stable_baselines3.common.torch_layers import create_mlp
 from torch import Tensor, nn
 
 MIN_SPREAD = 1e-2
-MAX_DEVIATIONS = 10.0
+MAX_DEVIATIONS = 5.0
 # A terminal flag enters a network as this many standard deviations, so that it stands out among the inputs.
 TERMINAL_INPUT = 3.0
 

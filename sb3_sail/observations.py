@@ -11,7 +11,8 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import PyTorchObs
 
 # Rows a network sees at once outside training, which bounds the memory of a CNN's activations.
-CHUNK_SIZE = 512
+# Stacks of Atari frames then stay under 32 MiB, past which glibc maps fresh pages for every tensor.
+CHUNK_SIZE = 256
 
 
 def map_observations(function: Callable[..., Any], *batches: Any) -> Any:

@@ -22,6 +22,7 @@ from stable_baselines3.common.torch_layers import (
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
+from sb3_sail.cnn import SmallCNN, in_layout_for
 from sb3_sail.distributions import unchecked
 from sb3_sail.layers import Rescaler, Standardizer
 from sb3_sail.observations import is_finite, is_image
@@ -58,13 +59,14 @@ class _StandardizingPolicy(BasePolicy):
     standardizer: ObservationStandardizer
 
     def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> Tensor:
+        obs = in_layout_for(features_extractor, obs)
         return features_extractor(self.standardizer(preprocess_obs(obs, self.observation_space, self.normalize_images)))
 
 
 class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
     """``MlpPolicy``. It takes every argument of SB3's ``ActorCriticPolicy``; those below differ.
 
-    :param net_arch: By default two layers of 128 units, and none after ``NatureCNN``.
+    :param net_arch: By default two layers of 128 units, and none after ``NatureCNN`` or ``SmallCNN``.
     :param activation_fn: By default SiLU: a smooth policy, cloned from one episode, falls far less often.
     :param ortho_init: By default off: cloning generalises better from PyTorch's smaller initial weights.
     :param log_std_init: By default, noise of 0.2 of half the action range.
@@ -88,7 +90,7 @@ class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         extractor = kwargs.setdefault("features_extractor_class", self.default_extractor)
-        if net_arch is None and extractor is not NatureCNN:
+        if net_arch is None and extractor not in (NatureCNN, SmallCNN):
             net_arch = [128, 128]
         if kwargs.get("optimizer_class", th.optim.Adam) is th.optim.Adam and kwargs.get("optimizer_kwargs") is None:
             kwargs["optimizer_kwargs"] = {"fused": True}
@@ -105,7 +107,7 @@ class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
         )
         self.action_dist = unchecked(self.action_dist)
         if standardize_inputs is None:
-            standardize_inputs = extractor in (FlattenExtractor, NatureCNN, CombinedExtractor)
+            standardize_inputs = extractor in (FlattenExtractor, NatureCNN, SmallCNN, CombinedExtractor)
         self.standardize_inputs = standardize_inputs
         self.standardizer = ObservationStandardizer(observation_space)
         self.rescaler = None

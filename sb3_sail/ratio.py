@@ -10,9 +10,10 @@ from torch.nn import functional as F
 from sb3_sail.layers import adam, descend, mlp, with_terminal_flag
 
 BATCH_SIZE = 128
-GRADIENT_PENALTY = 0.3
+GRADIENT_PENALTY = 0.1
 MAX_RATIO = 5.0
-MAX_LOG_SPREAD = 1.0
+# The ratio is flattened until its effective sample size is at least this share of the visited states.
+MIN_EFFECTIVE_SHARE = 0.35
 MOMENTS_RATE = 0.05
 # A terminal state is absorbing and stands for many steps. Without this weight it would be too rare to learn.
 TERMINAL_WEIGHT = 21.0
@@ -30,12 +31,12 @@ class EncodedStates(NamedTuple):
 class RatioModel(nn.Module):
     """Logistic regression of demonstrated against visited states, whose logit is ``log(rho / d)``."""
 
-    log_spread: Tensor
+    temperature: Tensor
     log_mean: Tensor
 
     def __init__(self, n_inputs: int) -> None:
         super().__init__()
-        self.register_buffer("log_spread", th.tensor(0.0))
+        self.register_buffer("temperature", th.tensor(1.0))
         self.register_buffer("log_mean", th.tensor(0.0))
         self.network = mlp(n_inputs + 1, 1, (128, 128))
         self.optimizer = adam(self, 1e-3)
@@ -47,11 +48,7 @@ class RatioModel(nn.Module):
     @th.no_grad()
     def ratio(self, states: EncodedStates) -> Tensor:
         """Return the ratio, levelling off at ``MAX_RATIO`` so that a few states cannot make up the whole gradient."""
-        return MAX_RATIO * th.sigmoid(self.power * self(states) - self.log_mean - math.log(MAX_RATIO))
-
-    @property
-    def power(self) -> Tensor:
-        return MAX_LOG_SPREAD / self.log_spread.clamp_min(MAX_LOG_SPREAD)
+        return MAX_RATIO * th.sigmoid(self(states) / self.temperature - self.log_mean - math.log(MAX_RATIO))
 
     def update(self, visited: EncodedStates, shown: EncodedStates) -> None:
         """Take one step on a sample of each kind of state."""
@@ -68,8 +65,9 @@ class RatioModel(nn.Module):
         self._track_moments(logits[0].detach())
 
     def _track_moments(self, visited_logits: Tensor) -> None:
-        self.log_spread.lerp_(visited_logits.std(), MOMENTS_RATE)
-        self.log_mean.lerp_((self.power * visited_logits).logsumexp(0) - math.log(BATCH_SIZE), MOMENTS_RATE)
+        effective_share = 1 / (visited_logits / self.temperature).softmax(0).square().sum() / BATCH_SIZE
+        self.temperature.mul_((MOMENTS_RATE * (MIN_EFFECTIVE_SHARE - effective_share)).exp()).clamp_(min=1)
+        self.log_mean.lerp_((visited_logits / self.temperature).logsumexp(0) - math.log(BATCH_SIZE), MOMENTS_RATE)
 
     @th.no_grad()
     def accuracy(self, visited: EncodedStates, shown: EncodedStates) -> float:

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from sb3_sail.arguments import require_count, require_range
 from sb3_sail.backward_td import absorbing_mass
-from sb3_sail.base import NOISE_SCALE, PRETRAIN_STEPS, WEIGHT_DECAY, ImitationAlgorithm
+from sb3_sail.base import AVERAGE_LAST, PRETRAIN_STEPS, WEIGHT_DECAY, ImitationAlgorithm
 from sb3_sail.cloning import actions_to_tensor
 from sb3_sail.critic import Critic, n_step_targets
 from sb3_sail.observations import require_finite, take, to_tensors
@@ -32,6 +32,7 @@ from sb3_sail.replay import Runs, cut_off_last_step, sample_runs
 SelfReplaySAIL = TypeVar("SelfReplaySAIL", bound="ReplaySAIL")
 
 LEARNING_RATE = LinearSchedule(5e-4, 1e-5, 1.0)
+NOISE_SCALE = LinearSchedule(1.0, 0.5, 1.0)
 ACTION_COEF = 0.4
 TRANSITIONS_PER_UPDATE = 8
 UPDATES_PER_RATIO_UPDATE = 4
@@ -105,6 +106,7 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         weight_decay: float = WEIGHT_DECAY,
         pretrain_steps: int = PRETRAIN_STEPS,
         noise_scale: float | Schedule = NOISE_SCALE,
+        average_last: float = AVERAGE_LAST,
     ) -> None:
         OffPolicyAlgorithm.__init__(
             self,
@@ -136,7 +138,14 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
             sde_support=False,  # It would write `use_sde` into `policy_kwargs`, which PPO then could not take.
         )
         self._set_objective(
-            demonstrations, action_coef, state_coef, reward_coef, weight_decay, pretrain_steps, noise_scale
+            demonstrations,
+            action_coef,
+            state_coef,
+            reward_coef,
+            weight_decay,
+            pretrain_steps,
+            noise_scale,
+            average_last,
         )
         self.ent_coef = ent_coef
         self.max_grad_norm = max_grad_norm
@@ -278,6 +287,7 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
             if self._n_updates >= CRITIC_WARM_UP and self._n_updates % UPDATES_PER_POLICY_UPDATE == 0:
                 self._update_policy(runs, states, logging)
             self._n_updates += 1
+        self._average_weights()
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
     def _update_ratio(self, logging: bool) -> None:

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from sb3_sail import surrogate
 from sb3_sail.arguments import require_choice, require_count, require_range
-from sb3_sail.base import ACTION_COEF, NOISE_SCALE, PRETRAIN_STEPS, WEIGHT_DECAY, ImitationAlgorithm
+from sb3_sail.base import ACTION_COEF, AVERAGE_LAST, PRETRAIN_STEPS, WEIGHT_DECAY, ImitationAlgorithm
 from sb3_sail.cloning import actions_to_tensor
 from sb3_sail.heads import HEADS, Head, HeadContext
 from sb3_sail.heads.solvers import Gradient
@@ -32,7 +32,7 @@ from sb3_sail.transitions import States, Transitions, Window
 
 SelfSAIL = TypeVar("SelfSAIL", bound="SAIL")
 
-LEARNING_RATE = LinearSchedule(3e-4, 1e-5, 1.0)
+LEARNING_RATE = LinearSchedule(6e-4, 1e-5, 1.0)
 TRANSITIONS_PER_BATCH = 2048
 TRANSITIONS_PER_RATIO_UPDATE = 128
 TRANSITIONS_PER_HEAD_UPDATE = 64
@@ -78,6 +78,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     :param weight_decay: Weight of the prior, half the squared norm of the policy's weights
     :param pretrain_steps: Cloning updates before the first rollout. At 0 the policy and its inputs stay as given
     :param noise_scale: Multiplies the noise of Box actions, or a function of the progress remaining that does
+    :param average_last: ``learn`` ends on the mean of the weights over this last share of it. At 0, on the last ones
     """
 
     action_space_types = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -91,7 +92,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         batch_size: int = 256,
         n_epochs: int = 8,
         gamma: float = 0.98,
-        gae_lambda: float = 0.9,
+        gae_lambda: float = 0.8,
         clip_range: float | Schedule = 0.2,
         clip_range_vf: float | Schedule | None = None,
         normalize_advantage: bool = True,
@@ -119,7 +120,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         reward_coef: float | None = None,
         weight_decay: float = WEIGHT_DECAY,
         pretrain_steps: int = PRETRAIN_STEPS,
-        noise_scale: float | Schedule = NOISE_SCALE,
+        noise_scale: float | Schedule = 1.0,
+        average_last: float = AVERAGE_LAST,
     ) -> None:
         OnPolicyAlgorithm.__init__(
             self,
@@ -147,7 +149,14 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         if unused := [name for name, v in (("vf_coef", vf_coef), ("clip_range_vf", clip_range_vf)) if v is not None]:
             warnings.warn(f"SAIL has no value function, so setting {' or '.join(unused)} has no effect.", stacklevel=2)
         self._set_objective(
-            demonstrations, action_coef, state_coef, reward_coef, weight_decay, pretrain_steps, noise_scale
+            demonstrations,
+            action_coef,
+            state_coef,
+            reward_coef,
+            weight_decay,
+            pretrain_steps,
+            noise_scale,
+            average_last,
         )
         self.batch_size = batch_size
         self.n_epochs = n_epochs
@@ -256,6 +265,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         gradients = self._read_out(shown)
         self._ascend(scores, gradients)
         self._scale_noise()
+        self._average_weights()
 
     def _read_rollout(self) -> tuple[Scores, Transitions]:
         buffer = self.rollout_buffer

@@ -12,8 +12,11 @@ atari:
   sail:
     policy: CnnPolicy
     n_envs: 16
-    steps: 250_000
-    algo_kwargs: {}
+    steps: 200_000
+    algo_kwargs:
+      n_epochs: 2
+      batch_size: 128
+      policy_kwargs: {features_extractor_class: "import:sb3_sail.cnn.SmallCNN"}
   replay-sail:
     policy: CnnPolicy
     algo_kwargs:

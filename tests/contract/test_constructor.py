@@ -146,6 +146,7 @@ def test_a_head_class_of_ones_own():
         ("n_steps", 0),
         ("learning_rate", -1e-3),
         ("noise_scale", 0),
+        ("average_last", 1.5),
     ],
 )
 def test_a_bad_argument_is_named(algorithm, name, value):

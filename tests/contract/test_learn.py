@@ -73,6 +73,25 @@ def test_a_callback_that_returns_false_stops_it_and_it_can_go_on(algorithm):
     assert model.learn(STEPS).num_timesteps == STEPS
 
 
+def test_learn_ends_on_the_mean_of_its_last_weights(algorithm):
+    class Weights(callbacks.BaseCallback):
+        def _on_rollout_start(self):
+            seen[self.model.num_timesteps] = weights(self.model.policy.mlp_extractor)
+
+        def _on_step(self):
+            return True
+
+        _on_training_end = _on_rollout_start
+
+    pace = {"n_steps": 16} if algorithm is SAIL else {"train_freq": 16}
+    plain = seen = {}
+    quick(algorithm, **pace, average_last=0).learn(128, Weights())
+    seen = {}
+    quick(algorithm, **pace, average_last=0.25).learn(128, Weights())
+    th.testing.assert_close(seen[128], (plain[96] + plain[112] + plain[128]) / 3)
+    assert th.equal(seen[112], plain[112]) and not th.allclose(seen[128], plain[128])
+
+
 def test_sb3s_own_callbacks(algorithm, tmp_path):
     stop = callbacks.StopTrainingOnRewardThreshold(-np.inf)
     evaluation = callbacks.EvalCallback(Monitor(Noise()), stop, eval_freq=50, best_model_save_path=tmp_path, verbose=0)

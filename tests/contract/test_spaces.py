@@ -9,6 +9,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTra
 from torch import nn
 
 from sb3_sail import SAIL, ReplaySAIL
+from sb3_sail.cnn import SmallCNN
 from tests.toys import IMAGE, STEPS, VECTOR, Noise, learns, quick, random_demonstrations, weights
 
 OBSERVATIONS = {
@@ -153,3 +154,14 @@ def test_cloning_is_the_same_with_vec_normalize_as_without(algorithm):
         plain.predict(raw, deterministic=True)[0],
         atol=1e-3,
     )
+
+
+def test_the_small_cnn_learns_and_its_memory_layout_changes_no_value(algorithm):
+    env = Noise(spaces.Box(0, 255, (3, 36, 36), np.uint8))
+    model = quick(algorithm, env, "CnnPolicy", policy_kwargs={"features_extractor_class": SmallCNN})
+    assert learns(model)
+    policy, frames = model.policy, th.tensor(np.stack([env.observation_space.sample() for _ in range(2)]))
+    in_the_usual_layout = policy.features_extractor(policy.standardizer(frames / 255))
+    th.testing.assert_close(policy.extract_features(frames), in_the_usual_layout)
+    with pytest.raises(ValueError, match="takes images"):
+        quick(algorithm, policy_kwargs={"features_extractor_class": SmallCNN})

@@ -1,0 +1,44 @@
+"""A convolutional network that is small enough to train on a CPU."""
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import Tensor, nn
+
+from sb3_sail.observations import is_image
+
+
+class SmallCNN(BaseFeaturesExtractor):
+    """SB3's ``NatureCNN`` with half the channels, and in the memory layout that CPUs convolve fastest.
+
+    :param observation_space: Images with the channels first, at least 36 x 36.
+    :param features_dim: The size of the output.
+    """
+
+    def __init__(self, observation_space: spaces.Box, features_dim: int = 256) -> None:
+        super().__init__(observation_space, features_dim)
+        if not is_image(observation_space):
+            raise ValueError(f"SmallCNN takes images, not {observation_space}.")
+        self.convolutions = nn.Sequential(
+            nn.Conv2d(observation_space.shape[0], 16, 8, stride=4),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(16, 32, 4, stride=2),
+            nn.ReLU(inplace=True),
+            nn.Conv2d(32, 32, 3),
+            nn.ReLU(inplace=True),
+            nn.Flatten(),
+        )
+        with th.no_grad():
+            n_flat = self.convolutions(th.zeros(1, *observation_space.shape)).shape[1]
+        self.linear = nn.Sequential(nn.Linear(n_flat, features_dim), nn.ReLU())
+
+    def forward(self, observations: Tensor) -> Tensor:
+        return self.linear(self.convolutions(observations))
+
+
+def in_layout_for(extractor: nn.Module, observations: PyTorchObs) -> PyTorchObs:
+    """Lay images out as the extractor is fastest, while they are still bytes. Others may rely on the usual layout."""
+    if isinstance(extractor, SmallCNN) and isinstance(observations, Tensor):
+        return observations.contiguous(memory_format=th.channels_last)
+    return observations
