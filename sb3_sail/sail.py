@@ -22,6 +22,7 @@ from sb3_sail import surrogate
 from sb3_sail.arguments import require_choice, require_count, require_range
 from sb3_sail.base import ACTION_COEF, AVERAGE_LAST, PRETRAIN_STEPS, WEIGHT_DECAY, ImitationAlgorithm
 from sb3_sail.cloning import actions_to_tensor
+from sb3_sail.demonstrations import Demonstrations
 from sb3_sail.heads import HEADS, Head, HeadContext
 from sb3_sail.heads.solvers import Gradient
 from sb3_sail.observations import CHUNK_SIZE, concatenate, require_finite, take
@@ -33,6 +34,9 @@ from sb3_sail.transitions import States, Transitions, Window
 SelfSAIL = TypeVar("SelfSAIL", bound="SAIL")
 
 LEARNING_RATE = LinearSchedule(6e-4, 1e-5, 1.0)
+# With nothing to clone, the policy has further to go, and under little noise it settles for not falling.
+STATES_ONLY_LEARNING_RATE = LinearSchedule(1e-3, 1e-5, 1.0)
+STATES_ONLY_NOISE_SCALE = LinearSchedule(3.0, 0.5, 1.0)
 TRANSITIONS_PER_BATCH = 2048
 TRANSITIONS_PER_RATIO_UPDATE = 128
 TRANSITIONS_PER_HEAD_UPDATE = 64
@@ -45,7 +49,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or an ``ActorCriticPolicy`` class
     :param env: An environment id, an ``Env`` or a ``VecEnv``
-    :param learning_rate: The policy's, or a function of the progress remaining (from 1 to 0)
+    :param learning_rate: The policy's, or a function of the progress remaining (from 1 to 0).
+        By default it falls from 0.0006, or from 0.001 if the demonstrations hold no actions
     :param n_steps: Steps for each environment in a batch. By default, about 2,048 transitions in all
     :param batch_size: Minibatch size
     :param n_epochs: Passes over each batch
@@ -77,7 +82,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     :param reward_coef: Weight of the environment's reward. By default 0 with demonstrations, and 1 without
     :param weight_decay: Weight of the prior, half the squared norm of the policy's weights
     :param pretrain_steps: Cloning updates before the first rollout. At 0 the policy and its inputs stay as given
-    :param noise_scale: Multiplies the noise of Box actions, or a function of the progress remaining that does
+    :param noise_scale: Multiplies the noise of Box actions, or a function of the progress remaining that does.
+        By default 1, or falling from 3 to 0.5 if the demonstrations hold no actions
     :param average_last: ``learn`` ends on the mean of the weights over this last share of it. At 0, on the last ones
     """
 
@@ -87,7 +93,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         self,
         policy: str | type[ActorCriticPolicy],
         env: GymEnv | str,
-        learning_rate: float | Schedule = LEARNING_RATE,
+        learning_rate: float | Schedule | None = None,
         n_steps: int | None = None,
         batch_size: int = 256,
         n_epochs: int = 8,
@@ -120,9 +126,15 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         reward_coef: float | None = None,
         weight_decay: float = WEIGHT_DECAY,
         pretrain_steps: int = PRETRAIN_STEPS,
-        noise_scale: float | Schedule = 1.0,
+        noise_scale: float | Schedule | None = None,
         average_last: float = AVERAGE_LAST,
     ) -> None:
+        demonstrations = None if demonstrations is None else Demonstrations.load(demonstrations)
+        from_scratch = demonstrations is not None and not demonstrations.has_actions and pretrain_steps != 0
+        if learning_rate is None:
+            learning_rate = STATES_ONLY_LEARNING_RATE if from_scratch else LEARNING_RATE
+        if noise_scale is None:
+            noise_scale = STATES_ONLY_NOISE_SCALE if from_scratch else 1.0
         OnPolicyAlgorithm.__init__(
             self,
             policy,

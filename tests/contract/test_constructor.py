@@ -72,6 +72,19 @@ def test_the_noise_follows_its_schedule(algorithm):
     assert model.learn(STEPS).learn(STEPS).policy.log_std.tolist() == pytest.approx([-1 + np.log(0.5)] * 2)
 
 
+def test_with_nothing_to_clone_it_explores_more_unless_told_otherwise():
+    shown = random_demonstrations(Noise())
+
+    def first_noise(demonstrations, **kwargs):
+        model = quick(SAIL, demonstrations=demonstrations, **kwargs)
+        return model.learn(32_000, lambda *_: model.num_timesteps <= 32).policy.log_std.exp().mean().item()
+
+    usual = first_noise(shown)
+    assert first_noise(shown.without_actions()) == pytest.approx(3 * usual, rel=0.02)
+    for told in ({"noise_scale": 1}, {"pretrain_steps": 0}):
+        assert first_noise(shown.without_actions(), **told) == pytest.approx(usual, rel=0.02)
+
+
 def test_target_kl_ends_the_epochs_early():
     updates = [
         quick(SAIL, learning_rate=1e-2, n_epochs=10, target_kl=limit).learn(32)._n_updates for limit in (None, 1e-6)
