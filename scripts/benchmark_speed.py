@@ -1,0 +1,76 @@
+"""Steps a second and memory of SAIL and of SB3's PPO, with the same networks, batches and epochs, on one thread."""
+
+import argparse
+import multiprocessing
+import resource
+import time
+from typing import Any
+
+import torch as th
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
+
+from sb3_sail import SAIL
+
+
+class Stopwatch(VecEnvWrapper):
+    """Adds up the time spent in the simulator."""
+
+    def __init__(self, env: VecEnv) -> None:
+        super().__init__(env)
+        self.seconds = 0.0
+
+    def reset(self) -> VecEnvObs:
+        return self.venv.reset()
+
+    def step_wait(self) -> VecEnvStepReturn:
+        start = time.perf_counter()
+        result = self.venv.step_wait()
+        self.seconds += time.perf_counter() - start
+        return result
+
+
+def peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6  # Linux counts in KiB.
+
+
+def measure(name: str, arguments: argparse.Namespace) -> str:
+    th.set_num_threads(1)
+    env = Stopwatch(make_vec_env(arguments.env, 16))
+    sail = SAIL("MlpPolicy", env, demonstrations=arguments.demos, seed=0, device="cpu").learn(0)
+    model: Any = sail
+    if name == "PPO":
+        # From the same clone, so that episodes are about as long and resets cost both the same.
+        shared = {key: getattr(sail, key) for key in ("n_steps", "batch_size", "n_epochs", "gamma", "policy_kwargs")}
+        model = PPO(type(sail.policy), env, **shared, seed=0, device="cpu")
+        model.policy.load_state_dict(sail.policy.state_dict())
+    peaks: list[float] = []
+
+    def watch(*_: Any) -> bool:
+        if not peaks and model.num_timesteps >= arguments.steps / 2:
+            peaks.append(peak_megabytes())
+        return True
+
+    start = time.perf_counter()
+    model.learn(arguments.steps, watch)
+    seconds = time.perf_counter() - start
+    speed = f"{model.num_timesteps / seconds:,.0f} | {env.seconds / seconds:.0%}"
+    return f"| {name} | {speed} | {peaks[0]:.0f} | {peak_megabytes():.0f} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--env", default="Hopper-v5")
+    parser.add_argument("--demos", default="bundled:hopper")
+    parser.add_argument("--steps", type=int, default=100_000)
+    arguments = parser.parse_args()
+    print("| | steps a second | in the simulator | peak MB, halfway | peak MB, at the end |\n" + "| --- " * 5 + "|")
+    for name in ("SAIL", "PPO"):
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            print(pool.apply(measure, (name, arguments)), flush=True)
+
+
+if __name__ == "__main__":
+    main()
