@@ -57,8 +57,8 @@ def tuned_ppo(env_id: str, seed: int) -> PPO:
 
 def mean_return(env_id: str, act: Callable[[np.ndarray], Any]) -> float:
     class Actor:
-        def predict(self, observations: np.ndarray, *args: Any, **kwargs: Any) -> tuple[np.ndarray, None]:
-            return np.array(act(observations)), None
+        def predict(self, observation: Any, *args: Any, **kwargs: Any) -> tuple[np.ndarray, None]:
+            return np.array(act(observation)), None
 
     env = make_vec_env(env_id, N_EPISODES, EVALUATION_SEED)
     return float(np.mean(evaluate_policy(Actor(), env, N_EPISODES)[0]))

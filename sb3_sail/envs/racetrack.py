@@ -86,7 +86,7 @@ class RacetrackExpert:
         return int(self._actions[tuple(observation)])
 
 
-class Racetrack(gym.Env[np.ndarray, int]):
+class Racetrack(gym.Env[np.ndarray, np.int64]):
     """One lap on a grid. An observation is x, y, and each component of the velocity plus 2."""
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 8}  # noqa: RUF012
@@ -102,7 +102,7 @@ class Racetrack(gym.Env[np.ndarray, int]):
         self.car = START
         return np.array(self.car.observation), {}
 
-    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
+    def step(self, action: int | np.int64) -> tuple[np.ndarray, float, bool, bool, dict]:
         success, failure = outcomes(self.car, int(action))
         _, self.car, reward, finished = success if self.np_random.random() < success.probability else failure
         return np.array(self.car.observation), reward, finished, False, {}
@@ -116,4 +116,4 @@ class Racetrack(gym.Env[np.ndarray, int]):
         return image[::-1].copy()
 
 
-gym.register("Racetrack-v0", entry_point=Racetrack, max_episode_steps=500)
+gym.register("Racetrack-v0", entry_point=f"{__name__}:Racetrack", max_episode_steps=500)
