@@ -4,6 +4,7 @@ import argparse
 import multiprocessing
 import resource
 import time
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch as th
@@ -68,8 +69,9 @@ def main() -> None:
     arguments = parser.parse_args()
     print("| | steps a second | in the simulator | peak MB, halfway | peak MB, at the end |\n" + "| --- " * 5 + "|")
     for name in ("SAIL", "PPO"):
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            print(pool.apply(measure, (name, arguments)), flush=True)
+        # A fresh process each, since peak memory never falls.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            print(pool.submit(measure, name, arguments).result(), flush=True)
 
 
 if __name__ == "__main__":
