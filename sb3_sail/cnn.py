@@ -3,7 +3,6 @@
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
-from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
 from sb3_sail.observations import is_image
@@ -34,11 +33,4 @@ class SmallCNN(BaseFeaturesExtractor):
         self.linear = nn.Sequential(nn.Linear(n_flat, features_dim), nn.ReLU())
 
     def forward(self, observations: Tensor) -> Tensor:
-        return self.linear(self.convolutions(observations))
-
-
-def in_layout_for(extractor: nn.Module, observations: PyTorchObs) -> PyTorchObs:
-    """Lay images out as the extractor is fastest, while they are still bytes. Others may rely on the usual layout."""
-    if isinstance(extractor, SmallCNN) and isinstance(observations, Tensor):
-        return observations.contiguous(memory_format=th.channels_last)
-    return observations
+        return self.linear(self.convolutions(observations.contiguous(memory_format=th.channels_last)))

@@ -8,12 +8,11 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
-from sb3_sail.cnn import in_layout_for
 from sb3_sail.layers import Standardizer
 from sb3_sail.observations import chunks, example, is_image, leaves
 
 
-def _policy_features(policy: ActorCriticPolicy) -> nn.Sequential:
+def _policy_features(policy: ActorCriticPolicy) -> nn.Module:
     return nn.Sequential(getattr(policy, "standardizer", nn.Identity()), policy.pi_features_extractor)
 
 
@@ -49,8 +48,8 @@ class StateEncoder(nn.Module):
     @th.no_grad()
     def _flatten(self, observations: PyTorchObs) -> Tensor:
         if self.extractor is not None:
-            laid_out = (in_layout_for(self.extractor[-1], chunk) for chunk in chunks(observations))
-            return th.cat([self.extractor(preprocess_obs(x, self.space, self.normalize_images)) for x in laid_out])
+            scaled = (preprocess_obs(chunk, self.space, self.normalize_images) for chunk in chunks(observations))
+            return th.cat([self.extractor(chunk) for chunk in scaled])
         inputs = preprocess_obs(observations, self.space)
         parts = [inputs[key] for key in sorted(inputs)] if isinstance(inputs, dict) else [inputs]
         return th.cat([part.reshape(len(part), -1) for part in parts], 1)

@@ -22,7 +22,7 @@ from stable_baselines3.common.torch_layers import (
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
-from sb3_sail.cnn import SmallCNN, in_layout_for
+from sb3_sail.cnn import SmallCNN
 from sb3_sail.distributions import unchecked
 from sb3_sail.layers import Rescaler, Standardizer
 from sb3_sail.observations import is_finite, is_image
@@ -59,7 +59,6 @@ class _StandardizingPolicy(BasePolicy):
     standardizer: ObservationStandardizer
 
     def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> Tensor:
-        obs = in_layout_for(features_extractor, obs)
         return features_extractor(self.standardizer(preprocess_obs(obs, self.observation_space, self.normalize_images)))
 
 

@@ -161,7 +161,8 @@ def test_the_small_cnn_learns_and_its_memory_layout_changes_no_value(algorithm):
     model = quick(algorithm, env, "CnnPolicy", policy_kwargs={"features_extractor_class": SmallCNN})
     assert learns(model)
     policy, frames = model.policy, th.tensor(np.stack([env.observation_space.sample() for _ in range(2)]))
-    in_the_usual_layout = policy.features_extractor(policy.standardizer(frames / 255))
+    cnn = policy.features_extractor
+    in_the_usual_layout = cnn.linear(cnn.convolutions(policy.standardizer(frames / 255)))
     th.testing.assert_close(policy.extract_features(frames), in_the_usual_layout)
     with pytest.raises(ValueError, match="takes images"):
         quick(algorithm, policy_kwargs={"features_extractor_class": SmallCNN})
