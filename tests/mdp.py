@@ -1,12 +1,12 @@
-"""Small random MDPs, and exact gradients got by differentiating their state distributions."""
+"""More exact values of small random MDPs, and samples from them."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
-import gymnasium as gym
 import numpy as np
 import torch as th
 from torch.autograd.functional import jacobian
+
+from sb3_sail.envs.tabular import TabularMDP
 
 
 class Steps(NamedTuple):
@@ -15,45 +15,7 @@ class Steps(NamedTuple):
     reached: th.Tensor
 
 
-@dataclass
-class MDP:
-    """Episodes start in state 0. If `episodic`, they end on reaching the last state."""
-
-    transitions: th.Tensor  # (state, action, next state)
-    rewards: th.Tensor  # (state, action)
-    logits: th.Tensor  # (state, action)
-    episodic: bool
-
-    @classmethod
-    def random(cls, seed, n_states=6, n_actions=3, episodic=False):
-        generator = th.Generator().manual_seed(seed)
-        transitions, rewards, logits = (
-            th.randn(n_states, n_actions, *tail, generator=generator, dtype=th.float64)
-            for tail in ((n_states,), (), ())
-        )
-        if episodic:
-            transitions[:, :, 0] = -th.inf
-        return cls((2 * transitions).softmax(-1), rewards, 0.7 * logits, episodic)
-
-    @property
-    def n_states(self):
-        return len(self.logits)
-
-    def chain(self, logits):
-        return th.einsum("sa,sat->st", logits.softmax(1), self.transitions)
-
-    def stationary(self, logits):
-        """Of the chain in which an episode's last step leads straight to the next start."""
-        chain = self.chain(logits)
-        if self.episodic:
-            chain = chain @ th.eye(self.n_states).double()[[*range(self.n_states - 1), 0]]
-        return th.linalg.solve((th.eye(self.n_states) - chain + 1).T, th.ones(self.n_states).double())
-
-    def log_distribution_gradient(self):
-        """Shape (state, state * action). A terminal state is never in the chain, and is left out."""
-        live = slice(self.n_states - self.episodic)
-        return jacobian(lambda logits: self.stationary(logits)[live].log(), self.logits).flatten(1)
-
+class MDP(TabularMDP):
     def visits(self, logits):
         """Expected visits to each non-terminal state in one episode."""
         live = self.chain(logits)[:-1, :-1]
@@ -103,24 +65,6 @@ class MDP:
             rows.append((state, action, reached))
             state = 0 if self.episodic and reached == self.n_states - 1 else reached
         return Steps(*th.tensor(rows).T)
-
-
-class MDPEnv(gym.Env):
-    def __init__(self, mdp):
-        self.mdp = mdp
-        self.observation_space = gym.spaces.Discrete(mdp.n_states)
-        self.action_space = gym.spaces.Discrete(mdp.logits.shape[1])
-        self._outcomes, self._rewards = mdp.transitions.cumsum(-1).numpy(), mdp.rewards.numpy()
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.state = 0
-        return self.state, {}
-
-    def step(self, action):
-        reward = self._rewards[self.state, action]
-        self.state = int(self._outcomes[self.state, action].searchsorted(self.np_random.random()))
-        return self.state, reward, self.mdp.episodic and self.state == self.mdp.n_states - 1, False, {}
 
 
 def relative_error(estimate, exact):

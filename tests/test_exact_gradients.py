@@ -7,7 +7,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from torch.autograd.functional import jacobian
 
 from sb3_sail import SAIL, Demonstrations, ReplaySAIL
-from tests.mdp import MDP, MDPEnv, relative_error
+from sb3_sail.envs.tabular import TabularEnv
+from tests.mdp import MDP, relative_error
 
 N_ENVS = 50
 
@@ -17,7 +18,7 @@ def tabular_model(mdp, n_steps=50_000, **kwargs):
     kwargs.setdefault("demonstrations", Demonstrations.from_arrays(np.array([0, 1, 1, 3, 2, 1, 3, 3])))
     model = SAIL(
         "MlpPolicy",
-        DummyVecEnv([lambda: MDPEnv(mdp)] * N_ENVS),
+        DummyVecEnv([lambda: TabularEnv(mdp)] * N_ENVS),
         n_steps=n_steps // N_ENVS,
         batch_size=n_steps,
         n_epochs=1,
@@ -113,7 +114,7 @@ def test_replay_follows_the_backward_heads_gradient(episodic):
     mdp, objective, exact = episodic
     model = ReplaySAIL(
         "MlpPolicy",
-        DummyVecEnv([lambda: MDPEnv(mdp)] * N_ENVS),
+        DummyVecEnv([lambda: TabularEnv(mdp)] * N_ENVS),
         learning_rate=1e-4,  # The policy barely moves, so its steps add up to the gradient where it started.
         learning_starts=40_000,
         pretrain_steps=0,
