@@ -11,6 +11,7 @@ import numpy as np
 from sb3_sail.experiments.errors import UsageError, require
 from sb3_sail.experiments.files import atomically
 
+GOAL = 0.9
 N_RESAMPLES = 2000
 PLOT_COLUMNS = 4
 # A spreadsheet would run a cell that starts with one of these.
@@ -78,7 +79,7 @@ def bootstrap_interval(scores_by_task: Sequence[Sequence[float]]) -> tuple[float
 
 def summarize(rows: Iterable[Row]) -> str:
     """Return two Markdown tables: each task's final scores, and each algorithm's over its tasks."""
-    per_task = [["task", "algorithm", "cloned", "final", "each seed", "largest fall", "seconds"]]
+    per_task = [["task", "algorithm", "cloned", "final", "each seed", "largest fall", "seconds", f"to {GOAL}"]]
     finals: dict[str, list[list[float]]] = defaultdict(list)
     for task, algorithms in group(rows).items():
         for algorithm, seeds in algorithms.items():
@@ -89,13 +90,25 @@ def summarize(rows: Iterable[Row]) -> str:
             cloned, seconds = np.mean([(run[0].score, run[-1].seconds) for run in runs], 0)
             each = ", ".join(f"{score:.2f}" for score in final)
             figures = [f"{cloned:.2f}", f"{np.mean(final):.3f}", each, f"{fall:.2f}", f"{seconds:.0f}"]
-            per_task.append([task, algorithm, *figures])
+            per_task.append([task, algorithm, *figures, _cost_of_goal(runs)])
 
     overall = [["algorithm", "tasks", "interquartile mean", "95% interval"]]
     for algorithm, scores in finals.items():
-        interval = "{:.3f} to {:.3f}".format(*bootstrap_interval(scores))
+        # One seed shows no spread, and resampling it would claim certainty.
+        has_spread = all(len(seeds) > 1 for seeds in scores)
+        interval = "{:.3f} to {:.3f}".format(*bootstrap_interval(scores)) if has_spread else "needs two seeds a task"
         overall.append([algorithm, str(len(scores)), f"{interquartile_mean(np.hstack(scores)):.3f}", interval])
     return f"{_markdown(per_task)}\n{_markdown(overall)}"
+
+
+def _cost_of_goal(runs: list[list[Row]]) -> str:
+    """Return the mean steps and seconds until an evaluation reaches the goal. A run that never does counts whole."""
+    ends = [next((row for row in run if row.score >= GOAL), run[-1]) for run in runs]
+    n_missed = sum(row.score < GOAL for row in ends)
+    if n_missed == len(runs):
+        return "never"
+    steps, seconds = np.mean([(row.steps, row.seconds) for row in ends], 0)
+    return f"{steps / 1000:,.0f}k steps, {seconds:.0f} s" + (f" ({n_missed} never)" if n_missed else "")
 
 
 def _markdown(lines: list[list[str]]) -> str:

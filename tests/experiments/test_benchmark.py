@@ -86,6 +86,14 @@ def test_the_interquartile_mean_and_its_interval():
     assert high - low == pytest.approx(2 * 1.96 * 1.09 / 40, rel=0.12)
 
 
+def test_the_summary_counts_a_run_that_misses_the_goal_whole_and_gives_one_seed_no_interval():
+    curves = {("a", 0): [0.1, 0.95, 0.99], ("a", 1): [0.1, 0.2, 0.3], ("b", 0): [0.1, 0.2, 0.3]}
+    rows = [Row("t", *key, 10_000 * t, 4.0 * t, 0.0, x) for key in curves for t, x in enumerate(curves[key])]
+    lines = reports.summarize(rows).splitlines()
+    assert lines[2].endswith("| 15k steps, 6 s (1 never) |") and lines[3].endswith("| never |")
+    assert lines[-2].endswith("| 0.300 to 0.990 |") and lines[-1].endswith("| needs two seeds a task |")
+
+
 def test_a_report_from_a_table_whose_names_stay_text(command):
     curves = {0: [0.1, 0.9, 0.6], 1: [0.3, 0.5, 1.0]}
     rows = [Row("=a|$", "<b>", seed, t, 10.0 * t, 0.0, x) for seed in curves for t, x in enumerate(curves[seed])]
