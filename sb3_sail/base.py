@@ -28,8 +28,9 @@ from sb3_sail.observations import random_rows, to_tensors
 from sb3_sail.policies import SailCnnPolicy, SailMultiInputPolicy, SailPolicy
 from sb3_sail.ratio import EncodedStates, RatioModel, demonstration_distance
 from sb3_sail.scores import actor_parameters
+from sb3_sail.soap import Soap
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 ACTION_COEF = 0.06
 WEIGHT_DECAY = 0.0
 AVERAGE_LAST = 0.25
@@ -60,6 +61,7 @@ class ImitationAlgorithm(BaseAlgorithm):
         "MultiInputPolicy": SailMultiInputPolicy,
     }
     action_space_types: ClassVar[tuple[type[spaces.Space], ...]]
+    ratio_settings: ClassVar[dict[str, float]]
     bounds_coef: ClassVar[float] = 1.0
 
     policy: ActorCriticPolicy
@@ -123,11 +125,14 @@ class ImitationAlgorithm(BaseAlgorithm):
         if self._reward_by_default and self.demonstrations is None:
             warnings.warn("No `demonstrations` were given, so it learns from reward alone.", stacklevel=4)
         self._reward_by_default = False
+        self.format_version = FORMAT_VERSION  # Older models need no other change, and are saved in today's format.
         self._setup_policy()
+        if not self.policy_kwargs.keys() & {"optimizer_class", "optimizer_kwargs"}:
+            self.policy.optimizer = Soap(self.policy.parameters(), self.lr_schedule(1))
         self._actor = actor_parameters(self.policy)
         self._action_units = ActionUnits(self.policy) if isinstance(self.action_space, spaces.Box) else None
         self.encoder = StateEncoder(self.policy).to(self.device)
-        self.ratio_model = RatioModel(self.encoder.n_features).to(self.device)
+        self.ratio_model = RatioModel(self.encoder.n_features, **self.ratio_settings).to(self.device)
         self.history = History()
         self._fitted_to: tuple[Any, Any] = (None, None)
         self._fit_demonstrations()
@@ -250,7 +255,7 @@ class ImitationAlgorithm(BaseAlgorithm):
                 entropy = distribution.distribution.entropy().sum(1)  # type: ignore[union-attr]
             losses["entropy"] = -self.ent_coef * entropy[:n].mean()
         if self._action_units is not None:
-            losses["bounds"] = self.bounds_coef * self._action_units.overshoot(distribution.mode()[:n])
+            losses["bounds"] = self.bounds_coef * self._action_units.overshoot(distribution)[:n].mean()
         return losses
 
     def _step(self, optimizer: th.optim.Optimizer, loss: Tensor) -> None:

@@ -9,12 +9,15 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
 from sb3_sail.demonstrations.fitting import FittedDemonstrations
-from sb3_sail.observations import random_rows, to_tensors
+from sb3_sail.distributions import ClippedGaussian
+from sb3_sail.observations import concatenate, random_rows, to_tensors
 from sb3_sail.policies import action_bounds
 
 BATCH_SIZE = 128
 # The noise at which Box actions are scored, as a share of half their range.
 LIKELIHOOD_STD = 0.2
+# To act at a bound in spite of its noise, a policy must aim beyond it.
+MARGIN_IN_STDS = 1.5
 
 
 def actions_to_tensor(actions: np.ndarray, policy: ActorCriticPolicy) -> Tensor:
@@ -36,9 +39,14 @@ class ActionUnits:
     def scale(self, actions: Tensor) -> Tensor:
         return (actions - self.center) / self.half_range
 
-    def overshoot(self, mean: Tensor) -> Tensor:
-        """Return a penalty on means beyond the bounds, where every action is clipped alike and nothing pulls back."""
-        return (self.scale(mean).abs() - 1).relu().square().mean()
+    def overshoot(self, distribution: Distribution) -> Tensor:
+        """Return each row's penalty on means so far out that nearly every action is clipped, and nothing pulls back."""
+        if isinstance(distribution, ClippedGaussian):
+            gaussian = distribution.distribution
+            reach = self.scale(gaussian.mean).abs() - MARGIN_IN_STDS * gaussian.stddev.detach() / self.half_range
+        else:
+            reach = self.scale(distribution.mode()).abs()
+        return (reach - 1).relu().square().mean(1)
 
 
 class ActionTerm:
@@ -57,6 +65,11 @@ class ActionTerm:
         observations = self._demonstrations.observations(rows)
         device = self._actions.device
         return to_tensors(observations, self._space, device), self._actions[th.as_tensor(rows, device=device)]
+
+    def append_sample(self, observations: PyTorchObs, actions: Tensor) -> tuple[PyTorchObs, Tensor]:
+        """Return these steps followed by demonstrated ones, so that one forward pass serves both kinds."""
+        shown_observations, shown_actions = self.sample()
+        return concatenate(observations, shown_observations), th.cat([actions, shown_actions])
 
     def loss(self, policy: ActorCriticPolicy) -> Tensor:
         """Return the mean loss on a fresh sample."""

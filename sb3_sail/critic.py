@@ -6,7 +6,8 @@ import torch as th
 from stable_baselines3.common.torch_layers import create_mlp
 from torch import Tensor, nn
 
-from sb3_sail.layers import adam, descend
+from sb3_sail.layers import descend
+from sb3_sail.soap import Soap
 
 WIDTH = 128
 LEARNING_RATE = 1e-3
@@ -38,7 +39,7 @@ class Critic(nn.Module):
         # Layer normalisation bounds what the values can extrapolate to at actions that were never tried.
         self.network = nn.Sequential(*create_mlp(*sizes, [WIDTH, WIDTH], post_linear_modules=[nn.LayerNorm]))
         self.target = deepcopy(self.network).requires_grad_(False)
-        self.optimizer = adam(self.network, LEARNING_RATE)
+        self.optimizer = Soap(self.network.parameters(), LEARNING_RATE)
 
     def action_values(self, states: Tensor, target: bool = False) -> Tensor:
         """Return the value of every Discrete action, shape (n, actions, terms)."""

@@ -4,15 +4,46 @@ The check costs as much as a small network's forward pass, and ``torch.export`` 
 The algorithms check observations and gradients themselves.
 """
 
+import math
+
+import torch as th
 from stable_baselines3.common.distributions import CategoricalDistribution, DiagGaussianDistribution, Distribution
 from torch import Tensor
 from torch.distributions import Categorical, Normal
+from torch.nn import functional as F
+
+from sb3_sail.layers import Rescaler
+
+
+def clipped_mean(mean: Tensor, std: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Return the mean of a Gaussian's samples, once they are clipped to the bounds."""
+    z = th.stack([low - mean, mean - high]) / std
+    # How far samples pass each bound on average is z * cdf(z) + pdf(z), and GELU is the first term.
+    below, above = F.gelu(z).add((-0.5 * z.square()).exp(), alpha=1 / math.sqrt(2 * math.pi))
+    return mean.addcmul(std, below - above)
 
 
 class UncheckedGaussian(DiagGaussianDistribution):
     def proba_distribution(self, mean_actions: Tensor, log_std: Tensor) -> "UncheckedGaussian":
         self.distribution = Normal(mean_actions, log_std.exp(), validate_args=False)
         return self
+
+
+class ClippedGaussian(UncheckedGaussian):
+    """A Gaussian whose deterministic action is the mean of what the environment gets, after clipping.
+
+    Near a bound, clipping weakens the noisy actions that the policy learned under. The Gaussian's own mean pushes
+    harder than they ever did, and that is enough to topple a walker.
+    """
+
+    def __init__(self, rescaler: Rescaler) -> None:
+        super().__init__(len(rescaler.center))
+        self._rescaler = rescaler
+
+    def mode(self) -> Tensor:
+        mean, std = self.distribution.mean, self.distribution.stddev.detach()
+        center, half_range = self._rescaler.center, self._rescaler.half_range
+        return th.where(self._rescaler.bounded, clipped_mean(mean, std, center - half_range, center + half_range), mean)
 
 
 class UncheckedCategorical(CategoricalDistribution):

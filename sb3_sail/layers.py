@@ -58,13 +58,19 @@ class Standardizer(_IdentityByDefault):
 
 
 class Rescaler(_IdentityByDefault):
-    """Maps [-1, 1] to the interval from ``low`` to ``high``."""
+    """Maps [-1, 1] to the interval from ``low`` to ``high``.
+
+    ``bounded`` says whether deterministic actions allow for clipping to that interval. It is false for the weights of
+    SB3's policies and of format 1, which go on acting as they did.
+    """
 
     center: Tensor
     half_range: Tensor
+    bounded: Tensor
 
     def __init__(self, low: Tensor, high: Tensor) -> None:
-        super().__init__(center=th.zeros_like(low), half_range=th.ones_like(low))
+        super().__init__(center=th.zeros_like(low), half_range=th.ones_like(low), bounded=th.tensor(False))
+        self.bounded.fill_(True)
         self.center.copy_((high + low) / 2)
         self.half_range.copy_((high - low) / 2)
 
@@ -78,10 +84,6 @@ def mlp(n_inputs: int, n_outputs: int, net_arch: Iterable[int]) -> nn.Sequential
 
 def with_terminal_flag(states: Tensor, terminal: Tensor) -> Tensor:
     return th.cat([states, TERMINAL_INPUT * terminal[..., None]], -1)
-
-
-def adam(module: nn.Module, learning_rate: float) -> th.optim.Adam:
-    return th.optim.Adam(module.parameters(), learning_rate, fused=True)
 
 
 def descend(optimizer: th.optim.Optimizer, loss: Tensor) -> None:

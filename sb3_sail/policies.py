@@ -23,7 +23,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
 from sb3_sail.cnn import SmallCNN
-from sb3_sail.distributions import unchecked
+from sb3_sail.distributions import ClippedGaussian, unchecked
 from sb3_sail.layers import Rescaler, Standardizer
 from sb3_sail.observations import is_finite, is_image
 
@@ -112,6 +112,8 @@ class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
         self.rescaler = None
         if isinstance(action_space, spaces.Box) and not self.squash_output:
             self.rescaler = Rescaler(*action_bounds(self))
+            if not self.use_sde:
+                self.action_dist = ClippedGaussian(self.rescaler)
             if log_std_init is None:
                 half_range = self.rescaler.half_range.where(self.rescaler.half_range > 0, 1.0)
                 self.log_std.data += (half_range if self.log_std.shape[-1] > 1 else half_range.mean()).log()

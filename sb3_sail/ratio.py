@@ -7,16 +7,17 @@ import torch as th
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sb3_sail.layers import adam, descend, mlp, with_terminal_flag
+from sb3_sail.layers import descend, mlp, with_terminal_flag
 
 BATCH_SIZE = 128
-GRADIENT_PENALTY = 0.1
 MAX_RATIO = 5.0
 # The ratio is flattened until its effective sample size is at least this share of the visited states.
 MIN_EFFECTIVE_SHARE = 0.35
 MOMENTS_RATE = 0.05
 # A terminal state is absorbing and stands for many steps. Without this weight it would be too rare to learn.
 TERMINAL_WEIGHT = 21.0
+# A terminal state with a lower ratio is an ending that the demonstrations do not show.
+UNSHOWN_ENDING = 0.2
 
 
 class EncodedStates(NamedTuple):
@@ -29,17 +30,22 @@ class EncodedStates(NamedTuple):
 
 
 class RatioModel(nn.Module):
-    """Logistic regression of demonstrated against visited states, whose logit is ``log(rho / d)``."""
+    """Logistic regression of demonstrated against visited states, whose logit is ``log(rho / d)``.
+
+    :param gradient_penalty: The higher, the smoother the logit.
+    :param ending_cost: How far below zero ``ratio`` goes at an ending that the demonstrations do not show.
+    """
 
     temperature: Tensor
     log_mean: Tensor
 
-    def __init__(self, n_inputs: int) -> None:
+    def __init__(self, n_inputs: int, gradient_penalty: float, ending_cost: float) -> None:
         super().__init__()
+        self._gradient_penalty, self._ending_cost = gradient_penalty, ending_cost
         self.register_buffer("temperature", th.tensor(1.0))
         self.register_buffer("log_mean", th.tensor(0.0))
         self.network = mlp(n_inputs + 1, 1, (128, 128))
-        self.optimizer = adam(self, 1e-3)
+        self.optimizer = th.optim.Adam(self.parameters(), 1e-3, fused=True)
 
     def forward(self, states: EncodedStates) -> Tensor:
         """Return the log ratio."""
@@ -48,7 +54,9 @@ class RatioModel(nn.Module):
     @th.no_grad()
     def ratio(self, states: EncodedStates) -> Tensor:
         """Return the ratio, levelling off at ``MAX_RATIO`` so that a few states cannot make up the whole gradient."""
-        return MAX_RATIO * th.sigmoid(self(states) / self.temperature - self.log_mean - math.log(MAX_RATIO))
+        ratio = MAX_RATIO * th.sigmoid(self(states) / self.temperature - self.log_mean - math.log(MAX_RATIO))
+        # A fall forfeits the rest of the episode, of which discounting sees only the beginning.
+        return ratio - self._ending_cost * states.terminal * (1 - ratio / UNSHOWN_ENDING).relu()
 
     def update(self, visited: EncodedStates, shown: EncodedStates) -> None:
         """Take one step on a sample of each kind of state."""
@@ -61,7 +69,7 @@ class RatioModel(nn.Module):
         between = th.lerp(ends[0], ends[1], th.rand_like(ends[0][:, :1])).requires_grad_()
         (slope,) = th.autograd.grad(self.network(between).sum(), between, create_graph=True)
         penalty = slope[:, :-1].square().sum()
-        descend(self.optimizer, ((weights * losses).sum() + GRADIENT_PENALTY * penalty) / BATCH_SIZE)
+        descend(self.optimizer, ((weights * losses).sum() + self._gradient_penalty * penalty) / BATCH_SIZE)
         self._track_moments(logits[0].detach())
 
     def _track_moments(self, visited_logits: Tensor) -> None:

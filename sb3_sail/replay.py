@@ -25,6 +25,15 @@ class Runs(NamedTuple):
     valid: Tensor  # False past the end of an episode or of the data.
 
 
+class Minibatch(NamedTuple):
+    """What one update learns from."""
+
+    observations: PyTorchObs
+    states: Tensor  # The observations, encoded.
+    actions: Tensor
+    targets: Tensor
+
+
 def sample_runs(
     buffer: ReplayBuffer, batch_size: int, n_steps: int, normalizer: VecNormalize | None, newest: int | None = None
 ) -> Runs:

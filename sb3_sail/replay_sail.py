@@ -3,7 +3,7 @@
 import io
 import pathlib
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
@@ -27,15 +27,15 @@ from sb3_sail.critic import Critic, n_step_targets
 from sb3_sail.observations import require_finite, take, to_tensors
 from sb3_sail.ratio import BATCH_SIZE as RATIO_BATCH_SIZE
 from sb3_sail.ratio import EncodedStates
-from sb3_sail.replay import Runs, cut_off_last_step, sample_runs
+from sb3_sail.replay import Minibatch, Runs, cut_off_last_step, sample_runs
 
 SelfReplaySAIL = TypeVar("SelfReplaySAIL", bound="ReplaySAIL")
 
-LEARNING_RATE = LinearSchedule(5e-4, 1e-5, 1.0)
+LEARNING_RATE = LinearSchedule(1.5e-3, 1e-5, 1.0)
 NOISE_SCALE = LinearSchedule(1.0, 0.5, 1.0)
-ACTION_COEF = 0.4
+ACTION_COEF = 0.2
 TRANSITIONS_PER_UPDATE = 8
-UPDATES_PER_RATIO_UPDATE = 4
+UPDATES_PER_ROUND = 4
 UPDATES_PER_POLICY_UPDATE = 2
 UPDATES_PER_LOG = 128
 # An untrained critic's slope, scaled to unit size, would undo the cloning.
@@ -67,6 +67,8 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
     """
 
     action_space_types = (spaces.Box, spaces.Discrete)
+    # Its ratio model takes more updates than SAIL's, and the policy climbs the slope, so it is held smoother.
+    ratio_settings: ClassVar[dict[str, float]] = {"gradient_penalty": 0.3, "ending_cost": 0.0}
     # Beyond the bounds the critic's slope goes on pushing, where SAIL's scores cancel.
     bounds_coef = 20.0
 
@@ -194,6 +196,7 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         n_actions = self.policy.action_net.out_features if discrete else get_action_dim(self.action_space)
         self.critic = Critic(self.encoder.n_features, n_actions, len(TERMS), discrete).to(self.device)  # type: ignore[arg-type]
         self._shown: EncodedStates | None = None
+        self._minibatches: list[Minibatch] = []
 
     def learn(
         self: SelfReplaySAIL,
@@ -207,7 +210,7 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         """Clone, on the first call only, then learn from the environment. ``learn(0)`` clones and stops."""
         if reset_num_timesteps or self._last_obs is None:
             cut_off_last_step(self._buffer)
-        self._shown = None
+        self._shown, self._minibatches = None, []
         with self._own_random_stream():
             return super().learn(
                 total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
@@ -277,18 +280,24 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
             total = self._unused_transitions + gradient_steps
             gradient_steps, self._unused_transitions = divmod(total, TRANSITIONS_PER_UPDATE)
         for _ in range(gradient_steps):
-            logging = self._n_updates % UPDATES_PER_LOG == 0
-            runs = sample_runs(self._buffer, batch_size, self.n_steps, self._normalizer)
-            self._fit_encoder(runs.reached)
-            if self._n_updates % UPDATES_PER_RATIO_UPDATE == 0:
-                self._update_ratio(logging)
-            states = self.encoder(runs.observations)
-            self._update_critic(runs, states)
+            self._minibatches = self._minibatches or self._start_round(batch_size)
+            batch = self._minibatches.pop()
+            self._update_critic(batch)
             if self._n_updates >= CRITIC_WARM_UP and self._n_updates % UPDATES_PER_POLICY_UPDATE == 0:
-                self._update_policy(runs, states, logging)
+                self._update_policy(batch, logging=self._n_updates % UPDATES_PER_LOG == 0)
             self._n_updates += 1
         self._average_weights()
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+
+    def _start_round(self, batch_size: int) -> list[Minibatch]:
+        """Update the ratio, then draw the minibatches that use it. Their targets cost far less when made together."""
+        runs = sample_runs(self._buffer, UPDATES_PER_ROUND * batch_size, self.n_steps, self._normalizer)
+        self._fit_encoder(runs.reached)
+        self._update_ratio(logging=self._n_updates % UPDATES_PER_LOG < UPDATES_PER_ROUND)
+        actions = actions_to_tensor(runs.actions, self.policy)
+        whole = (runs.observations, self.encoder(runs.observations), actions, self._targets(runs))
+        parts = (slice(start, start + batch_size) for start in range(0, len(actions), batch_size))
+        return [Minibatch(*(take(column, rows) for column in whole)) for rows in parts]
 
     def _update_ratio(self, logging: bool) -> None:
         if self._fitted is None:
@@ -304,9 +313,8 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         runs = sample_runs(self._buffer, n, 1, self._normalizer, newest)
         return EncodedStates(self.encoder(runs.reached), runs.terminal[0])
 
-    def _update_critic(self, runs: Runs, states: Tensor) -> None:
-        actions = actions_to_tensor(runs.actions, self.policy)
-        error = self.critic.update(states, actions, self._targets(runs), self.tau)
+    def _update_critic(self, batch: Minibatch) -> None:
+        error = self.critic.update(batch.states, batch.actions, batch.targets, self.tau)
         self.logger.record("sail/td_error", error.sqrt().item())
 
     @th.no_grad()
@@ -331,16 +339,21 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
             value_after = self.critic(reached[last], (mean + 0.1 * th.randn_like(mean)).clamp(-1, 1), target=True)
         return n_step_targets(GAIN_SCALE * gain, runs.valid, runs.terminal, value_after, self.gamma)
 
-    def _update_policy(self, runs: Runs, states: Tensor, logging: bool) -> None:
+    def _update_policy(self, batch: Minibatch, logging: bool) -> None:
         self.policy.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
         self._scale_noise()
-        distribution = self.policy.get_distribution(runs.observations)
+        observations, states, actions, _ = batch
+        action_term = self._action_term if self.action_coef else None
+        if action_term is not None:
+            observations, actions = action_term.append_sample(observations, actions)
+        distribution = self.policy.get_distribution(observations)
         coefs = self._return_coefs
         terms = {name: self._value_loss(distribution, states, TERMS.index(name)) for name in coefs}
         losses = self._regularizers(distribution, len(states))
-        if self._action_term is not None and self.action_coef:
-            terms["action"], coefs["action"] = self._action_term.loss(self.policy), self.action_coef
+        if action_term is not None:
+            terms["action"] = action_term.losses(distribution, actions)[len(states) :].mean()
+            coefs["action"] = self.action_coef
         weighted = {name: coefs[name] * term for name, term in terms.items()}
         loss = sum((losses | weighted).values(), states.new_zeros(()))
         if logging:
@@ -355,18 +368,18 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
     def _value_loss(self, distribution: Distribution, states: Tensor, term: int) -> Tensor:
         """Return a loss whose gradient ascends one of the critic's values, at unit size."""
         if self._action_units is None:
-            output = distribution.distribution.probs  # type: ignore[union-attr]
+            output = distribution.distribution.probs[: len(states)]  # type: ignore[union-attr]
             with th.no_grad():
                 values = self.critic.action_values(states)[..., term]
                 slope = values - (output * values).sum(1, keepdim=True)
         else:
-            output = self._action_units.scale(distribution.mode())
+            output = self._action_units.scale(distribution.mode()[: len(states)])
             actions = output.detach().clamp(-1, 1).requires_grad_()
             (slope,) = th.autograd.grad(self.critic(states, actions)[:, term].sum(), actions)
         return -(output * slope).sum(1).mean() / slope.square().sum(1).mean().sqrt().clamp_min(1e-8)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "actor", "_shown"]
+        return [*super()._excluded_save_params(), "actor", "_shown", "_minibatches"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         names, tensors = super()._get_torch_save_params()

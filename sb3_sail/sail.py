@@ -4,7 +4,7 @@ import inspect
 import math
 import warnings
 from collections import defaultdict
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
@@ -25,7 +25,7 @@ from sb3_sail.cloning import actions_to_tensor
 from sb3_sail.demonstrations import Demonstrations
 from sb3_sail.heads import HEADS, Head, HeadContext
 from sb3_sail.heads.solvers import Gradient
-from sb3_sail.observations import CHUNK_SIZE, concatenate, require_finite, take
+from sb3_sail.observations import CHUNK_SIZE, require_finite, take
 from sb3_sail.ratio import EncodedStates
 from sb3_sail.rollouts import EpisodeEnds
 from sb3_sail.scores import Scores
@@ -33,7 +33,7 @@ from sb3_sail.transitions import States, Transitions, Window
 
 SelfSAIL = TypeVar("SelfSAIL", bound="SAIL")
 
-LEARNING_RATE = LinearSchedule(6e-4, 1e-5, 1.0)
+LEARNING_RATE = LinearSchedule(8e-4, 1e-5, 1.0)
 # With nothing to clone, the policy has further to go, and under little noise it settles for not falling.
 STATES_ONLY_LEARNING_RATE = LinearSchedule(1e-3, 1e-5, 1.0)
 STATES_ONLY_NOISE_SCALE = LinearSchedule(3.0, 0.5, 1.0)
@@ -50,7 +50,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or an ``ActorCriticPolicy`` class
     :param env: An environment id, an ``Env`` or a ``VecEnv``
     :param learning_rate: The policy's, or a function of the progress remaining (from 1 to 0).
-        By default it falls from 0.0006, or from 0.001 if the demonstrations hold no actions
+        By default it falls from 0.0008, or from 0.001 if the demonstrations hold no actions
     :param n_steps: Steps for each environment in a batch. By default, about 2,048 transitions in all
     :param batch_size: Minibatch size
     :param n_epochs: Passes over each batch
@@ -88,6 +88,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     """
 
     action_space_types = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+    # A smoother ratio rates a wrong gait nearly as high as the right one.
+    ratio_settings: ClassVar[dict[str, float]] = {"gradient_penalty": 0.03, "ending_cost": 1.5}
 
     def __init__(
         self,
@@ -382,9 +384,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         """Return the weighted terms of the loss on a minibatch, and figures for the log."""
         observations, actions, n = take(scores.observations, rows), scores.actions[rows], len(rows)
         action_term = self._action_term if self.action_coef else None
-        if action_term is not None:  # One forward pass serves both kinds of step.
-            shown_observations, shown_actions = action_term.sample()
-            observations, actions = concatenate(observations, shown_observations), th.cat([actions, shown_actions])
+        if action_term is not None:
+            observations, actions = action_term.append_sample(observations, actions)
         distribution = self.policy.get_distribution(observations)
         log_prob = distribution.log_prob(actions)[:n]
         log_change = log_prob - scores.old_log_prob[rows]

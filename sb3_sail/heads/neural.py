@@ -7,8 +7,9 @@ from torch import Tensor
 
 from sb3_sail import backward_td
 from sb3_sail.heads.base import Head, HeadContext
-from sb3_sail.layers import adam, descend, mlp, with_terminal_flag
+from sb3_sail.layers import descend, mlp, with_terminal_flag
 from sb3_sail.scores import N_PROJECTIONS
+from sb3_sail.soap import Soap
 from sb3_sail.transitions import States, Transitions
 
 BATCH_SIZE = 256
@@ -23,7 +24,7 @@ class NeuralHead(Head):
     """Features from hidden layers that learn backward TD on projected scores, and forecast what the read-out weighs.
 
     :param net_arch: The sizes of the hidden layers.
-    :param learning_rate: Adam's, for those layers.
+    :param learning_rate: The step size of those layers.
     """
 
     def __init__(
@@ -36,7 +37,7 @@ class NeuralHead(Head):
         super().__init__(context, readout)
         network = mlp(context.n_inputs + 1, N_FORECASTS + N_PROJECTIONS, net_arch)
         self.hidden, self.output = network[:-1], network[-1]
-        self.optimizer = adam(self, learning_rate)
+        self.optimizer = Soap(self.parameters(), learning_rate)
 
     def features(self, states: States) -> Tensor:
         hidden = self.hidden(with_terminal_flag(states.embedded, states.terminal))

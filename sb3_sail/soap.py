@@ -1,0 +1,80 @@
+"""SOAP (Vyas et al., 2024): Adam, in the axes along which a weight matrix's gradients are uncorrelated."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch as th
+from torch import Tensor
+
+COVARIANCE_DECAY = 0.99
+STEPS_PER_REFRESH = 48
+# A longer side keeps its own axes, since finding others takes time cubic in its length.
+MAX_SIDE = 320
+SIDES = ("rows", "columns")
+
+
+class Soap(th.optim.Adam):
+    """States along one gait are strongly correlated, so Adam is slow to learn how to answer a small deviation from it.
+
+    Its state is Adam's plus the axes, which start as the identity. So it goes on from a state that Adam saved.
+    """
+
+    def __init__(self, params: Iterable[Tensor], lr: float) -> None:
+        super().__init__(params, lr, betas=(0.9, COVARIANCE_DECAY), fused=True)
+
+    @th.no_grad()
+    def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
+        if closure is not None:
+            raise ValueError("Soap takes no closure.")
+        parameters = [p for group in self.param_groups for p in group["params"]]
+        matrices = [p for p in parameters if p.ndim > 1 and p.grad is not None]
+        before = [(matrix.clone(), matrix.grad) for matrix in matrices]
+        for matrix in matrices:
+            state, gradient = self.state[matrix], matrix.grad.flatten(1)  # type: ignore[union-attr]
+            if not state:  # Adam would make it too late for the first gradient to be turned.
+                state.update(step=th.zeros((), device=matrix.device))
+                state.update(exp_avg=th.zeros_like(matrix), exp_avg_sq=th.zeros_like(matrix))
+            _follow_gradients(state, gradient)
+            # Fused Adam takes the gradient to lie in memory as the weights do.
+            matrix.grad = th.empty_like(matrix).copy_(_turn(gradient, *_axes(state)).view_as(matrix))
+            matrix.zero_()  # Adam then leaves only its step here.
+        super().step()
+        for matrix, (weights, gradient) in zip(matrices, before, strict=True):
+            back = (None if axes is None else axes.T for axes in _axes(self.state[matrix]))
+            th.add(weights, _turn(matrix.flatten(1), *back).view_as(matrix), out=matrix)
+            matrix.grad = gradient
+
+
+def _axes(state: dict[str, Any]) -> list[Tensor | None]:
+    return [state.get(f"{side}_axes") for side in SIDES]
+
+
+def _turn(matrix: Tensor, rows: Tensor | None, columns: Tensor | None) -> Tensor:
+    matrix = matrix if rows is None else rows.T @ matrix
+    return matrix if columns is None else matrix @ columns
+
+
+def _follow_gradients(state: dict[str, Any], gradient: Tensor) -> None:
+    """Update each side's covariance. Now and then, move to its eigenvectors, and take Adam's moments along."""
+    step = int(state["step"])
+    is_due = step % STEPS_PER_REFRESH == 0 or step in (1, 3, 7, 15)
+    changes: list[Tensor | None] = [None, None]
+    for index, (side, factor) in enumerate(zip(SIDES, (gradient, gradient.T), strict=True)):
+        if len(factor) > MAX_SIDE:
+            continue
+        if f"{side}_axes" not in state:
+            state[f"{side}_axes"] = th.eye(len(factor), dtype=factor.dtype, device=factor.device)
+            state[f"{side}_covariance"] = factor.new_zeros(len(factor), len(factor))
+        covariance = state[f"{side}_covariance"].addmm_(factor, factor.T, beta=COVARIANCE_DECAY)
+        if is_due:
+            axes = _eigenvectors(covariance)
+            changes[index], state[f"{side}_axes"] = state[f"{side}_axes"].T @ axes, axes
+    if is_due:
+        squares = [None if change is None else change.square() for change in changes]
+        for name, turns in (("exp_avg", changes), ("exp_avg_sq", squares)):
+            state[name].copy_(_turn(state[name].flatten(1), *turns).view_as(state[name]))
+
+
+def _eigenvectors(covariance: Tensor) -> Tensor:
+    # Dead units leave rows of zeros, on which single precision can fail to converge.
+    return th.linalg.eigh(covariance.double().cpu()).eigenvectors.to(covariance)
