@@ -127,10 +127,12 @@ class ImitationAlgorithm(BaseAlgorithm):
         self._reward_by_default = False
         self.format_version = FORMAT_VERSION  # Older models need no other change, and are saved in today's format.
         self._setup_policy()
-        if not self.policy_kwargs.keys() & {"optimizer_class", "optimizer_kwargs"}:
+        has_box_actions = isinstance(self.action_space, spaces.Box)
+        # Logits must grow large before a policy commits, and Adam gets them there sooner.
+        if has_box_actions and not self.policy_kwargs.keys() & {"optimizer_class", "optimizer_kwargs"}:
             self.policy.optimizer = Soap(self.policy.parameters(), self.lr_schedule(1))
         self._actor = actor_parameters(self.policy)
-        self._action_units = ActionUnits(self.policy) if isinstance(self.action_space, spaces.Box) else None
+        self._action_units = ActionUnits(self.policy) if has_box_actions else None
         self.encoder = StateEncoder(self.policy).to(self.device)
         self.ratio_model = RatioModel(self.encoder.n_features, **self.ratio_settings).to(self.device)
         self.history = History()

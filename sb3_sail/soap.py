@@ -30,7 +30,7 @@ class Soap(th.optim.Adam):
         matrices = [p for p in parameters if p.ndim > 1 and p.grad is not None]
         before = [(matrix.clone(), matrix.grad) for matrix in matrices]
         for matrix in matrices:
-            state, gradient = self.state[matrix], matrix.grad.flatten(1)  # type: ignore[union-attr]
+            state, gradient = self.state[matrix], matrix.grad.flatten(1)
             if not state:  # Adam would make it too late for the first gradient to be turned.
                 state.update(step=th.zeros((), device=matrix.device))
                 state.update(exp_avg=th.zeros_like(matrix), exp_avg_sq=th.zeros_like(matrix))
