@@ -1,0 +1,173 @@
+"""The experiments of the SAIL paper: the racetrack, BipedalWalker under action noise, and the appendix's convergence.
+
+Each figure is added to a table as it arrives, and a finished run is not repeated. The plot is made from the table.
+"""
+
+import argparse
+import csv
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch as th
+from matplotlib.figure import Figure
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+
+from sb3_sail import SAIL, Demonstrations
+from sb3_sail.envs.noise import NoisyActions
+from sb3_sail.envs.racetrack import RacetrackExpert
+from sb3_sail.envs.tabular import TabularEnv, TabularMDP
+from sb3_sail.experiments.evaluation import EVALUATION_SEED
+
+COLUMNS = ("experiment", "learner", "x", "seed", "y")
+N_ENVS = 16
+PAPER: dict[str, Any] = {"head": "linear", "gamma": 1.0, "gae_lambda": 0.0}
+PAPER_HEAD = {"solver": "td", "readout": "demonstrations"}
+RACETRACK_STEPS = 50_000
+WALKER_STEPS = 250_000
+
+racetrack_expert = cache(RacetrackExpert)
+
+
+def mean_return(model: SAIL, make_env: Callable[[], gym.Env], n_episodes: int) -> float:
+    return float(np.mean(evaluate_policy(model, make_vec_env(make_env, n_episodes, EVALUATION_SEED), n_episodes)[0]))
+
+
+def racetrack(learner: str, n_demonstrations: float, seed: int, _: Path | None) -> float:
+    demonstrations = Demonstrations.record(racetrack_expert(), "Racetrack-v0", int(n_demonstrations), seed=1000 * seed)
+    # The paper's update stores a weight for each feature and policy parameter, so its policy is small.
+    paper = PAPER | {"head_kwargs": PAPER_HEAD, "policy_kwargs": {"net_arch": [32]}}
+    settings: dict[str, Any] = paper if learner == "paper's setting" else {}
+    env = make_vec_env("Racetrack-v0", N_ENVS)
+    model = SAIL("MlpPolicy", env, demonstrations=demonstrations, seed=seed, **settings)
+    model.learn(0 if learner == "cloning" else RACETRACK_STEPS)
+    return mean_return(model, lambda: gym.make("Racetrack-v0"), 100)
+
+
+def noisy_walker(learner: str, noise: float, seed: int, demos: Path | None) -> float:
+    def make_env() -> gym.Env:
+        return NoisyActions(gym.make("BipedalWalker-v3"), noise)
+
+    assert demos is not None
+    model = SAIL("MlpPolicy", make_vec_env(make_env, N_ENVS), demonstrations=Demonstrations.load(demos)[:1], seed=seed)
+    return mean_return(model.learn(0 if learner == "cloning" else WALKER_STEPS), make_env, 20)
+
+
+def appendix(solver: str, steps: float, seed: int, _: Path | None) -> float:
+    """Return the head's relative error after one batch, under a policy that stays as it is."""
+    mdp = TabularMDP.random(seed)
+    model = SAIL(
+        "MlpPolicy",
+        make_vec_env(lambda: TabularEnv(mdp), N_ENVS),
+        demonstrations=Demonstrations.from_arrays(np.arange(mdp.n_states)),
+        head_kwargs=PAPER_HEAD | {"solver": solver},
+        policy_kwargs={"net_arch": []},
+        n_steps=int(steps) // N_ENVS,
+        n_epochs=1,
+        learning_rate=0.0,
+        pretrain_steps=0,
+        seed=seed,
+        **PAPER,
+    )
+    model.policy.action_net.load_state_dict({"weight": mdp.logits.T, "bias": th.zeros(mdp.logits.shape[1])})
+    gradients = model.learn(1).state_distribution_gradient(np.arange(mdp.n_states))
+    exact = mdp.log_distribution_gradient()
+    return float((gradients["action_net.weight"].mT.flatten(1) - exact).norm() / exact.norm())
+
+
+@dataclass(frozen=True)
+class Experiment:
+    run: Callable[[str, float, int, Path | None], float]
+    learners: tuple[str, ...]
+    xs: tuple[float, ...]
+    axes: dict[str, str]
+
+
+EXPERIMENTS = {
+    "racetrack": Experiment(
+        racetrack,
+        ("cloning", "defaults", "paper's setting"),
+        (1, 2, 5, 20),
+        {"title": "Racetrack", "xlabel": "demonstrations", "ylabel": "return", "xscale": "log"},
+    ),
+    "walker": Experiment(
+        noisy_walker,
+        ("cloning", "defaults"),
+        (0.1, 0.2, 0.3),
+        {"title": "BipedalWalker", "xlabel": "action noise", "ylabel": "return"},
+    ),
+    "appendix": Experiment(
+        appendix,
+        ("td", "lstd"),
+        (256, 1024, 4096, 16_384, 65_536),
+        {"title": "The linear head", "xlabel": "steps", "ylabel": "relative error", "xscale": "log", "yscale": "log"},
+    ),
+}
+
+Results = dict[tuple[str, str, float, int], float]
+
+
+def read_table(path: Path) -> Results:
+    with path.open(encoding="utf-8", newline="") as file:
+        _, *rows = csv.reader(file)
+    return {(name, learner, float(x), int(seed)): float(y) for name, learner, x, seed, y in rows}
+
+
+def add_row(path: Path, *cells: Any) -> None:
+    with path.open("a", encoding="utf-8", newline="") as file:
+        csv.writer(file, lineterminator="\n").writerow(cells)
+
+
+def plot(results: Results, path: Path) -> None:
+    """Draw each learner's mean over the seeds, within their range."""
+    names = [name for name in EXPERIMENTS if any(key[0] == name for key in results)]
+    figure = Figure(figsize=(3.8 * len(names), 3), layout="constrained")
+    for name, axes in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
+        for learner in EXPERIMENTS[name].learners:
+            xs = sorted({key[2] for key in results if key[:2] == (name, learner)})
+            ys = [[y for key, y in results.items() if key[:3] == (name, learner, x)] for x in xs]
+            axes.plot(xs, list(map(np.mean, ys)), ".-", label=learner)
+            axes.fill_between(xs, list(map(min, ys)), list(map(max, ys)), alpha=0.15)
+        axes.set(**EXPERIMENTS[name].axes)
+        axes.set_xticks(EXPERIMENTS[name].xs, [f"{x:,}" for x in EXPERIMENTS[name].xs])
+        axes.set_xticks([], minor=True)
+        axes.legend(frameon=False)
+    figure.savefig(path, dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--experiments", nargs="+", choices=EXPERIMENTS, default=list(EXPERIMENTS))
+    parser.add_argument("--walker-demos", type=Path, help="A BipedalWalker-v3 demonstration, which `walker` needs.")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--table", type=Path, default=Path("paper.csv"))
+    parser.add_argument("--plot", type=Path, default=Path("paper.png"))
+    arguments = parser.parse_args()
+    th.set_num_threads(1)
+
+    if not arguments.table.exists():
+        add_row(arguments.table, *COLUMNS)
+    done = read_table(arguments.table)
+    runs = [
+        (name, learner, x, seed)
+        for seed, name in product(arguments.seeds, arguments.experiments)
+        for learner, x in product(EXPERIMENTS[name].learners, EXPERIMENTS[name].xs)
+        if (name, learner, x, seed) not in done
+    ]
+    if arguments.walker_demos is None and any(run[0] == "walker" for run in runs):
+        parser.error("`walker` needs --walker-demos. Pass that, or --experiments racetrack appendix")
+    for name, learner, x, seed in runs:
+        y = EXPERIMENTS[name].run(learner, x, seed, arguments.walker_demos)
+        add_row(arguments.table, name, learner, x, seed, f"{y:.4g}")
+        print(f"{name}, {learner}, {x}, seed {seed}: {y:.4g}", flush=True)
+    plot(read_table(arguments.table), arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
