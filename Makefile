@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: .venv/.has-mujoco
 	$(BIN)/python scripts/train_mujoco.py --env Hopper-v5 --demos bundled:hopper --episodes 1
@@ -13,6 +13,9 @@ lint: .venv/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/.has-dev
+	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet docs site
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

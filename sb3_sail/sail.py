@@ -419,7 +419,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         """Return the head's estimate of the gradient of the log state distribution.
 
         :param observations: One or many, as ``predict`` takes them.
-        :return: For each parameter that actions depend on, a tensor of shape (n, *parameter.shape).
+        :return: For each parameter that actions depend on, a tensor of shape ``(n, *parameter.shape)``.
         """
         if not self._is_solved:
             raise ValueError("The head is solved on recent experience, so it needs one rollout first: call `learn`.")
