@@ -8,6 +8,7 @@ from stable_baselines3.common.atari_wrappers import AtariWrapper
 
 FRAME_SKIP = 4
 CONSOLE_FRAMES_PER_SECOND = 60
+RANDOM_START_STEPS = 6
 
 
 def is_atari(env_id: str) -> bool:
@@ -45,9 +46,27 @@ def wrap_atari(env: gym.Env) -> gym.Env:
     for name, value in {"frameskip": 1, "obs_type": "rgb"}.items():
         if made_with.get(name, value) != value:
             raise ValueError(f"the Atari pipeline skips and shrinks frames itself, so it needs {name}={value!r}")
-    env = StallGuard(AtariWrapper(env, frame_skip=FRAME_SKIP, terminal_on_life_loss=False, clip_reward=False))
+    env = AtariWrapper(env, frame_skip=FRAME_SKIP, terminal_on_life_loss=False, clip_reward=False)
+    env = StallGuard(RandomStart(env))
     env.metadata = {**env.metadata, "render_fps": CONSOLE_FRAMES_PER_SECOND // FRAME_SKIP}
     return env
+
+
+class RandomStart(gym.Wrapper[np.ndarray, int, np.ndarray, int]):
+    """
+    Begin each game with a few random actions.
+
+    SB3's random waits are not enough: Breakout stands still until the serve, so a deterministic policy would play
+    the same three games over and over.
+    """
+
+    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
+        observation, info = self.env.reset(**kwargs)
+        for action in self.np_random.integers(cast(Any, self.action_space).n, size=RANDOM_START_STEPS):
+            observation, _, terminated, truncated, info = self.env.step(int(action))
+            if terminated or truncated:
+                return self.env.reset()
+        return observation, info
 
 
 class StallGuard(gym.Wrapper[np.ndarray, int, np.ndarray, int]):

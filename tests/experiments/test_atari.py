@@ -41,6 +41,13 @@ def test_a_player_who_never_serves_still_plays_a_whole_game():
     assert len(rewards) < 1000
 
 
+def test_games_start_in_different_places_and_a_seed_repeats_its_own():
+    env = make_atari("BreakoutNoFrameskip-v4")
+    paddles = [env.reset(seed=seed)[0][74:80].tobytes() for seed in [*range(8), 0]]
+    assert len(set(paddles)) >= 6
+    assert paddles[0] == paddles[-1]
+
+
 def test_a_game_that_makes_no_progress_is_cut_off():
     env = make_atari("BreakoutNoFrameskip-v4")
     env.serve_after, env.cut_off_after = 10**9, 150
