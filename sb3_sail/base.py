@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
@@ -61,7 +61,7 @@ class ImitationAlgorithm(BaseAlgorithm):
         "MultiInputPolicy": SailMultiInputPolicy,
     }
     action_space_types: ClassVar[tuple[type[spaces.Space], ...]]
-    ratio_settings: ClassVar[dict[str, float]]
+    ratio_settings: Mapping[str, float]
     bounds_coef: ClassVar[float] = 1.0
 
     policy: ActorCriticPolicy

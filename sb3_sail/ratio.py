@@ -11,8 +11,6 @@ from sb3_sail.layers import descend, mlp, with_terminal_flag
 
 BATCH_SIZE = 128
 MAX_RATIO = 5.0
-# The ratio is flattened until its effective sample size is at least this share of the visited states.
-MIN_EFFECTIVE_SHARE = 0.35
 MOMENTS_RATE = 0.05
 # A terminal state is absorbing and stands for many steps. Without this weight it would be too rare to learn.
 TERMINAL_WEIGHT = 21.0
@@ -34,14 +32,18 @@ class RatioModel(nn.Module):
 
     :param gradient_penalty: The higher, the smoother the logit.
     :param ending_cost: How far below zero ``ratio`` goes at an ending that the demonstrations do not show.
+    :param effective_share: The ratio is flattened until its effective sample size is this share of the visited states.
     """
 
     temperature: Tensor
     log_mean: Tensor
 
-    def __init__(self, n_inputs: int, gradient_penalty: float, ending_cost: float) -> None:
+    def __init__(
+        self, n_inputs: int, gradient_penalty: float, ending_cost: float, effective_share: float = 0.35
+    ) -> None:
         super().__init__()
         self._gradient_penalty, self._ending_cost = gradient_penalty, ending_cost
+        self._effective_share = effective_share
         self.register_buffer("temperature", th.tensor(1.0))
         self.register_buffer("log_mean", th.tensor(0.0))
         self.network = mlp(n_inputs + 1, 1, (128, 128))
@@ -74,7 +76,7 @@ class RatioModel(nn.Module):
 
     def _track_moments(self, visited_logits: Tensor) -> None:
         effective_share = 1 / (visited_logits / self.temperature).softmax(0).square().sum() / BATCH_SIZE
-        self.temperature.mul_((MOMENTS_RATE * (MIN_EFFECTIVE_SHARE - effective_share)).exp()).clamp_(min=1)
+        self.temperature.mul_((MOMENTS_RATE * (self._effective_share - effective_share)).exp()).clamp_(min=1)
         self.log_mean.lerp_((visited_logits / self.temperature).logsumexp(0) - math.log(BATCH_SIZE), MOMENTS_RATE)
 
     @th.no_grad()

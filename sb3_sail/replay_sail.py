@@ -2,8 +2,8 @@
 
 import io
 import pathlib
-from types import SimpleNamespace
-from typing import Any, ClassVar, TypeVar
+from types import MappingProxyType, SimpleNamespace
+from typing import Any, TypeVar
 
 import numpy as np
 import torch as th
@@ -68,7 +68,7 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
 
     action_space_types = (spaces.Box, spaces.Discrete)
     # Its ratio model takes more updates than SAIL's, and the policy climbs the slope, so it is held smoother.
-    ratio_settings: ClassVar[dict[str, float]] = {"gradient_penalty": 0.3, "ending_cost": 0.0}
+    ratio_settings = MappingProxyType({"gradient_penalty": 0.3, "ending_cost": 0.0})
     # Beyond the bounds the critic's slope goes on pushing, where SAIL's scores cancel.
     bounds_coef = 20.0
 

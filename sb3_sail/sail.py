@@ -4,7 +4,7 @@ import inspect
 import math
 import warnings
 from collections import defaultdict
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch as th
@@ -18,28 +18,27 @@ from stable_baselines3.common.utils import FloatSchedule, LinearSchedule, obs_as
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
-from sb3_sail import surrogate
 from sb3_sail.arguments import require_choice, require_count, require_range
-from sb3_sail.base import ACTION_COEF, AVERAGE_LAST, PRETRAIN_STEPS, WEIGHT_DECAY, ImitationAlgorithm
+from sb3_sail.base import AVERAGE_LAST, PRETRAIN_STEPS, WEIGHT_DECAY, ImitationAlgorithm
 from sb3_sail.cloning import actions_to_tensor
+from sb3_sail.defaults import defaults_for
 from sb3_sail.demonstrations import Demonstrations
 from sb3_sail.heads import HEADS, Head, HeadContext
 from sb3_sail.heads.solvers import Gradient
-from sb3_sail.observations import CHUNK_SIZE, require_finite, take
+from sb3_sail.observations import CHUNK_SIZE, is_image, leaves, require_finite, take
 from sb3_sail.ratio import EncodedStates
 from sb3_sail.rollouts import EpisodeEnds
 from sb3_sail.scores import Scores
-from sb3_sail.transitions import States, Transitions, Window
+from sb3_sail.steps import RecentSteps, Steps
+from sb3_sail.surrogate import SURROGATES, Surrogate
+from sb3_sail.transitions import WINDOW_BATCHES, States, Transitions, Window
 
 SelfSAIL = TypeVar("SelfSAIL", bound="SAIL")
 
-LEARNING_RATE = LinearSchedule(8e-4, 1e-5, 1.0)
-# With nothing to clone, the policy has further to go, and under little noise it settles for not falling.
-STATES_ONLY_LEARNING_RATE = LinearSchedule(1e-3, 1e-5, 1.0)
-STATES_ONLY_NOISE_SCALE = LinearSchedule(3.0, 0.5, 1.0)
+LEARNING_RATE = LinearSchedule(1e-3, 1e-5, 1.0)
 TRANSITIONS_PER_BATCH = 2048
 TRANSITIONS_PER_RATIO_UPDATE = 128
-TRANSITIONS_PER_HEAD_UPDATE = 64
+TRANSITIONS_PER_HEAD_UPDATE = 40
 
 
 class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
@@ -50,13 +49,15 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or an ``ActorCriticPolicy`` class
     :param env: An environment id, an ``Env`` or a ``VecEnv``
     :param learning_rate: The policy's, or a function of the progress remaining (from 1 to 0).
-        By default it falls from 0.0008, or from 0.001 if the demonstrations hold no actions
+        By default it falls from 0.001
     :param n_steps: Steps for each environment in a batch. By default, about 2,048 transitions in all
     :param batch_size: Minibatch size
-    :param n_epochs: Passes over each batch
-    :param gamma: Discount of the backward recursion. Below 1, terminal states are absorbing
+    :param n_epochs: Passes after each batch, over as many steps as it has
+    :param gamma: Discount of the backward recursion. Below 1, terminal states are absorbing.
+        By default 0.99 if Box actions are demonstrated, and otherwise 0.98
     :param gae_lambda: Trace decay of backward TD
-    :param clip_range: PPO's clipping of the likelihood ratio, or a function of the progress remaining
+    :param clip_range: How far one batch may move the policy, or a function of the progress remaining. It is PPO's
+        clipping of the likelihood ratio, or under least squares a multiplier of the step
     :param clip_range_vf: Has no effect: there is no value function
     :param normalize_advantage: Whether to scale the state and reward terms to unit size
     :param ent_coef: Weight of the policy's entropy
@@ -85,11 +86,11 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     :param noise_scale: Multiplies the noise of Box actions, or a function of the progress remaining that does.
         By default 1, or falling from 3 to 0.5 if the demonstrations hold no actions
     :param average_last: ``learn`` ends on the mean of the weights over this last share of it. At 0, on the last ones
+    :param surrogate: ``"least-squares"``, a natural-gradient step on the last eight batches, or PPO's ``"clipped"``
+        loss on the newest. By default the first if Box actions are demonstrated, and otherwise the second
     """
 
     action_space_types = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-    # A smoother ratio rates a wrong gait nearly as high as the right one.
-    ratio_settings: ClassVar[dict[str, float]] = {"gradient_penalty": 0.03, "ending_cost": 1.5}
 
     def __init__(
         self,
@@ -99,8 +100,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         n_steps: int | None = None,
         batch_size: int = 256,
         n_epochs: int = 8,
-        gamma: float = 0.98,
-        gae_lambda: float = 0.8,
+        gamma: float | None = None,
+        gae_lambda: float = 0.7,
         clip_range: float | Schedule = 0.2,
         clip_range_vf: float | Schedule | None = None,
         normalize_advantage: bool = True,
@@ -123,27 +124,23 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         demonstrations: Any = None,
         head: str | type[Head] = "mlp",
         head_kwargs: dict[str, Any] | None = None,
-        action_coef: float = ACTION_COEF,
+        action_coef: float = 0.15,
         state_coef: float = 1.0,
         reward_coef: float | None = None,
         weight_decay: float = WEIGHT_DECAY,
         pretrain_steps: int = PRETRAIN_STEPS,
         noise_scale: float | Schedule | None = None,
         average_last: float = AVERAGE_LAST,
+        surrogate: str | None = None,
     ) -> None:
         demonstrations = None if demonstrations is None else Demonstrations.load(demonstrations)
-        from_scratch = demonstrations is not None and not demonstrations.has_actions and pretrain_steps != 0
-        if learning_rate is None:
-            learning_rate = STATES_ONLY_LEARNING_RATE if from_scratch else LEARNING_RATE
-        if noise_scale is None:
-            noise_scale = STATES_ONLY_NOISE_SCALE if from_scratch else 1.0
         OnPolicyAlgorithm.__init__(
             self,
             policy,
             env,
-            learning_rate=learning_rate,
+            learning_rate=LEARNING_RATE if learning_rate is None else learning_rate,
             n_steps=n_steps,  # type: ignore[arg-type]
-            gamma=gamma,
+            gamma=gamma,  # type: ignore[arg-type]
             gae_lambda=gae_lambda,
             ent_coef=ent_coef,
             vf_coef=0.0,
@@ -162,6 +159,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         )
         if unused := [name for name, v in (("vf_coef", vf_coef), ("clip_range_vf", clip_range_vf)) if v is not None]:
             warnings.warn(f"SAIL has no value function, so setting {' or '.join(unused)} has no effect.", stacklevel=2)
+        defaults = defaults_for(demonstrations, getattr(self, "action_space", None), pretrain_steps)
+        self.gamma = defaults.gamma if gamma is None else gamma
         self._set_objective(
             demonstrations,
             action_coef,
@@ -169,7 +168,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
             reward_coef,
             weight_decay,
             pretrain_steps,
-            noise_scale,
+            defaults.noise_scale if noise_scale is None else noise_scale,
             average_last,
         )
         self.batch_size = batch_size
@@ -177,6 +176,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         self.clip_range = clip_range
         self.normalize_advantage = normalize_advantage
         self.target_kl = target_kl
+        self.surrogate = defaults.surrogate if surrogate is None else surrogate
+        self.ratio_settings = dict(defaults.ratio_settings)
         self.head_type = head
         self.head_kwargs = head_kwargs or {}
         self._default_n_steps: int | None = None
@@ -193,6 +194,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
             require_range("clip_range", self.clip_range, 0)
         if self.target_kl is not None:
             require_range("target_kl", self.target_kl, 0, exclusive=True)
+        require_choice("surrogate", self.surrogate, SURROGATES)
         if not (isinstance(self.head_type, type) and issubclass(self.head_type, Head)):
             require_choice("head", self.head_type, HEADS)
         try:
@@ -214,6 +216,10 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         context = HeadContext(self.observation_space, self.encoder.n_features, n_parameters, self.device)
         self.head = self._head_class(context, **self.head_kwargs).to(self.device)
         self._window = Window()
+        # Old images would take much memory, and a pass through the CNN each.
+        has_images = any(map(is_image, leaves(self.observation_space)))
+        reuses_batches = SURROGATES[self.surrogate].reuses_batches and not has_images
+        self._recent_steps = RecentSteps(WINDOW_BATCHES if reuses_batches else 1)
         self._is_solved = False
 
     def learn(
@@ -276,8 +282,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         window = self._window.add(batch)
         shown = self._update_ratio(window, batch)
         self._update_head(window, scores)
-        gradients = self._read_out(shown)
-        self._ascend(scores, gradients)
+        steps = self._recent_steps.add(scores)
+        self._ascend(steps, self._read_out(shown, steps))
         self._scale_noise()
         self._average_weights()
 
@@ -327,93 +333,78 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         self.logger.record("sail/td_error", self.head.solve(window, scores, self.gamma, self.gae_lambda))
         self._is_solved = True
 
-    def _read_out(self, shown: States | None) -> dict[str, Gradient]:
+    def _read_out(self, shown: States | None, steps: Steps) -> dict[str, Gradient]:
         """Return the state and reward terms' gradients, each times its weight."""
         terms = {}
         if shown is not None and self.state_coef:
-            terms["state"] = self._rescale(self.head.state_gradient(shown), self.state_coef, "state")
+            terms["state"] = self._rescale(self.head.state_gradient(shown), steps.importance, self.state_coef, "state")
         if self.reward_coef:
-            terms["reward"] = self._rescale(self.head.reward_gradient(), self.reward_coef, "reward")
+            terms["reward"] = self._rescale(self.head.reward_gradient(), steps.importance, self.reward_coef, "reward")
         return terms
 
-    def _rescale(self, gradient: Gradient, coef: float, name: str) -> Gradient:
+    def _rescale(self, gradient: Gradient, importance: Tensor, coef: float, name: str) -> Gradient:
         if gradient.vector is not None:
             values, size = gradient.vector, gradient.vector.norm()
         else:
             assert gradient.weights is not None
-            values = self.head.without_baseline(gradient.weights)
-            values = values - values.mean()
+            values = self.head.without_baseline(gradient.weights, len(importance))
+            values = values - (importance * values).mean()
             size = values.square().mean().sqrt()
         self.logger.record(f"sail/{name}_signal", size.item())
         values = coef * (values / size.clamp_min(1e-8) if self.normalize_advantage else values)
         return Gradient(weights=values) if gradient.vector is None else Gradient(vector=values)
 
-    def _ascend(self, scores: Scores, gradients: dict[str, Gradient]) -> None:
+    def _ascend(self, steps: Steps, gradients: dict[str, Gradient]) -> None:
         clip_range = self.clip_range(self._current_progress_remaining)  # type: ignore[operator]
+        objective = SURROGATES[self.surrogate](steps, gradients, list(self._actor.values()), clip_range)
         self._update_learning_rate(self.policy.optimizer)
-        sample = th.randperm(len(scores), device=self.device)[:CHUNK_SIZE]
-        losses, _ = self._losses(scores, gradients, sample, clip_range)
+        losses, _ = self._losses(objective, self._draw_rows(steps)[:CHUNK_SIZE])
         self._log_terms({name: losses[name] for name in ("state", "action", "reward") if name in losses})
 
         self.policy.set_training_mode(True)
         history: dict[str, list[Tensor]] = defaultdict(list)
         for _ in range(self.n_epochs):
             self._n_updates += 1
-            if not self._run_epoch(scores, gradients, clip_range, history):
+            if not self._run_epoch(objective, history):
                 break
         self.policy.set_training_mode(False)
-        self._log_update(history, clip_range)
+        self.logger.record("train/clip_range", clip_range)
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        for name, values in history.items():
+            self.logger.record(name, th.stack(values).mean().item())
 
-    def _run_epoch(
-        self, scores: Scores, gradients: dict[str, Gradient], clip_range: float, history: dict[str, list[Tensor]]
-    ) -> bool:
-        """Pass over the batch once, and return whether the policy is still within ``target_kl``."""
-        for rows in th.randperm(len(scores), device=self.device).split(self.batch_size):
-            losses, figures = self._losses(scores, gradients, rows, clip_range)
+    def _draw_rows(self, steps: Steps) -> Tensor:
+        return th.randperm(len(steps.actions), device=self.device)[: self.n_steps * self.n_envs]
+
+    def _run_epoch(self, objective: Surrogate, history: dict[str, list[Tensor]]) -> bool:
+        """Pass over as many steps as a batch has, and return whether the policy is still within ``target_kl``."""
+        for rows in self._draw_rows(objective.steps).split(self.batch_size):
+            losses, figures = self._losses(objective, rows)
             for name, value in figures.items():
                 history[name].append(value.detach())
-            if self.target_kl is not None and surrogate.approximate_kl(figures["log_change"]) > 1.5 * self.target_kl:
+            if self.target_kl is not None and figures["train/approx_kl"] > 1.5 * self.target_kl:
                 return False
             if losses:
                 self._step(self.policy.optimizer, figures["train/loss"])
         return True
 
-    def _losses(
-        self, scores: Scores, gradients: dict[str, Gradient], rows: Tensor, clip_range: float
-    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    def _losses(self, objective: Surrogate, rows: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Return the weighted terms of the loss on a minibatch, and figures for the log."""
-        observations, actions, n = take(scores.observations, rows), scores.actions[rows], len(rows)
+        observations, actions, n = take(objective.steps.observations, rows), objective.steps.actions[rows], len(rows)
         action_term = self._action_term if self.action_coef else None
         if action_term is not None:
             observations, actions = action_term.append_sample(observations, actions)
         distribution = self.policy.get_distribution(observations)
         log_prob = distribution.log_prob(actions)[:n]
-        log_change = log_prob - scores.old_log_prob[rows]
 
-        losses, figures = {}, {"log_change": log_change}
-        for name, (weights, vector) in gradients.items():
-            if weights is not None:
-                losses[name] = surrogate.clipped_loss(weights[rows], log_change, clip_range)
-            elif vector is not None:
-                losses[name] = surrogate.linear_loss(vector, scores.parameters, log_change, clip_range)
-            figures[f"sail/{name}_loss"] = losses[name]
+        losses, figures = objective.evaluate(rows, log_prob)
         figures["train/policy_gradient_loss"] = sum(losses.values(), log_prob.new_zeros(()))
         if action_term is not None:
             figures["sail/action_loss"] = action_term.losses(distribution, actions)[n:].mean()
             losses["action"] = self.action_coef * figures["sail/action_loss"]
-        figures["train/entropy_loss"] = log_prob.mean()
         losses |= self._regularizers(distribution, n)
         figures["train/loss"] = sum(losses.values(), log_prob.new_zeros(()))
         return losses, figures
-
-    def _log_update(self, history: dict[str, list[Tensor]], clip_range: float) -> None:
-        log_change = th.cat(history.pop("log_change"))
-        self.logger.record("train/approx_kl", surrogate.approximate_kl(log_change).item())
-        self.logger.record("train/clip_fraction", (log_change.expm1().abs() > clip_range).float().mean().item())
-        self.logger.record("train/clip_range", clip_range)
-        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        for name, values in history.items():
-            self.logger.record(name, th.stack(values).mean().item())
 
     def state_distribution_gradient(self, observations: np.ndarray | dict[str, np.ndarray]) -> dict[str, Tensor]:
         """Return the head's estimate of the gradient of the log state distribution.
@@ -429,7 +420,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         return {name: part.unflatten(1, p.shape) for (name, p), part in zip(self._actor.items(), parts, strict=True)}
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_window", "_episode_ends", "_is_solved"]
+        return [*super()._excluded_save_params(), "_window", "_recent_steps", "_episode_ends", "_is_solved"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         names, tensors = super()._get_torch_save_params()

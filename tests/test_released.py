@@ -13,6 +13,7 @@ RELEASED = Path(__file__).parent / "released"
 def test_a_model_of_format_1_acts_as_it_did_and_goes_on_learning(tmp_path):
     shown = RELEASED / "demonstrations-format-1.npz"
     model = SAIL.load(RELEASED / "sail-format-1.zip", gym.make("Pendulum-v1"), demonstrations=shown)
+    assert model.surrogate == "clipped"  # As it was trained.
     observations = model.demonstrations[0].observations
     before = model.predict(observations, deterministic=True)[0]
     np.testing.assert_allclose(before, np.load(RELEASED / "sail-format-1-actions.npy"), atol=1e-5)

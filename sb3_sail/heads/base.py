@@ -101,9 +101,9 @@ class Head(nn.Module, ABC):
         query = self._gamma * self._centered_mean(self._before, reward * self._continues)
         return self.solver.gradient(query, reward, self._scores)
 
-    def without_baseline(self, weights: Tensor) -> Tensor:
-        """Return the newest batch's share of the window's weights, less what the state before predicts of them."""
-        return backward_td.subtract_baseline(weights, self._before)[-len(self._scores) :]
+    def without_baseline(self, weights: Tensor, n_steps: int | None = None) -> Tensor:
+        """Return the window's last ``n_steps`` weights, or its newest batch's, less what the state before predicts."""
+        return backward_td.subtract_baseline(weights, self._before)[-(n_steps or len(self._scores)) :]
 
     def _centered_mean(self, features: Tensor, weights: Tensor) -> Tensor:
         return weights @ (features - self._center) / len(weights)

@@ -7,17 +7,20 @@ from torch import Tensor
 
 from sb3_sail import backward_td
 from sb3_sail.heads.base import Head, HeadContext
-from sb3_sail.layers import descend, mlp, with_terminal_flag
+from sb3_sail.layers import mlp, with_terminal_flag
 from sb3_sail.scores import N_PROJECTIONS
 from sb3_sail.soap import Soap
 from sb3_sail.transitions import States, Transitions
 
 BATCH_SIZE = 256
+N_PAIRS = 32  # Of those, the steps that also serve backward TD, for which the network must see both ends.
 N_FORECASTS = 2  # The ratio and the reward to come.
 # Scores are nearly all noise. At this size they shape the features without drowning the forecasts.
 PROJECTION_SCALE = 0.05
 # The hidden layers need bounded targets, also where the solve is undiscounted.
 MAX_GAMMA = 0.99
+# Targets are made once a batch. With short traces, news of a fall would take dozens of batches to reach its cause.
+MIN_TRACE_DECAY = 0.95
 
 
 class NeuralHead(Head):
@@ -45,18 +48,25 @@ class NeuralHead(Head):
         return th.cat([known, self.output(hidden)[:, :N_FORECASTS], hidden], 1)
 
     def learn_features(self, window: Transitions, n_updates: int, gamma: float, trace_decay: float) -> None:
-        gamma = min(gamma, MAX_GAMMA)
+        gamma, trace_decay = min(gamma, MAX_GAMMA), max(trace_decay, MIN_TRACE_DECAY)
         inputs = with_terminal_flag(window.states.embedded, window.states.terminal)
         to_come = self._forecast_targets(window, inputs, gamma, trace_decay).flatten(0, 1)
-        pairs = th.stack([window.before.flatten(), window.after.flatten()])
-        scores = PROJECTION_SCALE * window.projected_scores.flatten(0, 1)
-        carry = gamma * ~window.first.flatten()[:, None]
-        for rows in th.randint(len(scores), (n_updates, BATCH_SIZE), device=scores.device):
-            before, after = self.output(self.hidden(inputs[pairs[:, rows]]))
-            backward_target = scores[rows] + carry[rows] * before[:, N_FORECASTS:].detach()
-            backward_loss = (after[:, N_FORECASTS:] - backward_target).square().mean()
-            forecast_loss = (before[:, :N_FORECASTS] - to_come[rows]).square().sum() / BATCH_SIZE
-            descend(self.optimizer, backward_loss + forecast_loss)
+        rows = th.randint(len(to_come), (n_updates, BATCH_SIZE), device=inputs.device)
+        paired = rows[:, :N_PAIRS]
+        state_rows = th.cat([window.before.flatten()[rows], window.after.flatten()[paired]], 1)
+        scores = PROJECTION_SCALE * window.projected_scores.flatten(0, 1)[paired]
+        carries = gamma * ~window.first.flatten()[paired][..., None]
+        for states, forecast, score, carry in zip(state_rows, to_come[rows], scores, carries, strict=True):
+            outputs = self.output(self.hidden(inputs.index_select(0, states)))
+            # Setting the two squared errors' gradients by hand spares autograd a dozen small nodes.
+            with th.no_grad():
+                slope = th.zeros_like(outputs)
+                slope[:BATCH_SIZE, :N_FORECASTS] = (outputs[:BATCH_SIZE, :N_FORECASTS] - forecast) * (2 / BATCH_SIZE)
+                target = score.addcmul(carry, outputs[:N_PAIRS, N_FORECASTS:])
+                slope[BATCH_SIZE:, N_FORECASTS:] = (outputs[BATCH_SIZE:, N_FORECASTS:] - target) * (2 / target.numel())
+            self.optimizer.zero_grad()
+            outputs.backward(slope)
+            self.optimizer.step()
 
     @th.no_grad()
     def _forecast_targets(self, window: Transitions, inputs: Tensor, gamma: float, trace_decay: float) -> Tensor:

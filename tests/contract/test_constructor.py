@@ -85,11 +85,31 @@ def test_with_nothing_to_clone_it_explores_more_unless_told_otherwise():
         assert first_noise(shown.without_actions(), **told) == pytest.approx(usual, rel=0.02)
 
 
-def test_target_kl_ends_the_epochs_early():
-    updates = [
-        quick(SAIL, learning_rate=1e-2, n_epochs=10, target_kl=limit).learn(32)._n_updates for limit in (None, 1e-6)
-    ]
-    assert updates == [10, 1]
+def test_the_defaults_that_follow_the_demonstrations_are_saved_and_can_be_overridden(tmp_path):
+    def settings(**kwargs):
+        quick(SAIL, **kwargs).save(tmp_path / "model")
+        model = SAIL.load(tmp_path / "model")
+        return model.surrogate, model.gamma, model.ratio_settings["gradient_penalty"]
+
+    assert settings() == ("least-squares", 0.99, 0.03)
+    assert settings(demonstrations=random_demonstrations(Noise()).without_actions()) == ("clipped", 0.98, 0.1)
+    assert settings(env=Noise(action_space=spaces.Discrete(2))) == ("clipped", 0.98, 0.03)
+    assert settings(surrogate="clipped", gamma=0.9) == ("clipped", 0.9, 0.03)
+
+
+@pytest.mark.parametrize("surrogate", ["least-squares", "clipped"])
+def test_target_kl_ends_the_epochs_early(surrogate):
+    settings = {"learning_rate": 1e-2, "n_epochs": 10, "surrogate": surrogate}
+    assert [quick(SAIL, target_kl=limit, **settings).learn(32)._n_updates for limit in (None, 1e-6)] == [10, 1]
+
+
+@pytest.mark.parametrize("surrogate", ["least-squares", "clipped"])
+def test_a_smaller_clip_range_moves_the_policy_less(surrogate):
+    def divergence(clip_range):
+        model = quick(SAIL, learning_rate=1e-3, n_epochs=30, action_coef=0, clip_range=clip_range, surrogate=surrogate)
+        return model.learn(32).logger.name_to_value["train/approx_kl"]
+
+    assert divergence(0.01) < divergence(0.4) / 2
 
 
 def test_entropy_widens_the_policy(algorithm):
@@ -175,6 +195,7 @@ def test_a_bad_argument_is_named(algorithm, name, value):
         (SAIL, {"head_kwargs": {"readout": "mean"}}, "readout"),
         (SAIL, {"head": "linear", "head_kwargs": {"solver": "newton"}}, "solver"),
         (SAIL, {"head": "linear", "head_kwargs": {"features": lambda _: th.ones(5)}}, "features.*shape"),
+        (SAIL, {"surrogate": "kl"}, "`surrogate` must be one of 'clipped', 'least-squares'"),
         (SAIL, {"gae_lambda": 2}, "`gae_lambda`"),
         (SAIL, {"demonstrations": None, "reward_coef": 0}, "nothing to learn from"),
         (ReplaySAIL, {"gamma": 1}, "`gamma`"),

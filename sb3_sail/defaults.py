@@ -1,0 +1,38 @@
+"""The defaults of ``SAIL`` that depend on what is demonstrated."""
+
+from typing import NamedTuple
+
+from gymnasium import spaces
+from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.utils import LinearSchedule
+
+from sb3_sail.demonstrations import Demonstrations
+
+
+class Defaults(NamedTuple):
+    surrogate: str
+    gamma: float
+    noise_scale: float | Schedule
+    ratio_settings: dict[str, float]
+
+
+# A smoother ratio rates a wrong gait nearly as high as the right one.
+WITH_BOX_ACTIONS = Defaults(
+    "least-squares", 0.99, 1.0, {"gradient_penalty": 0.03, "ending_cost": 1.5, "effective_share": 0.5}
+)
+# With nothing to clone, the policy must find the gait. Under little noise, a sharp ratio or a dear fall it settles for
+# standing still, or for the first few steps. It also does so far more often under least squares than under clipping.
+FROM_SCRATCH = Defaults("clipped", 0.98, LinearSchedule(3.0, 0.5, 1.0), {"gradient_penalty": 0.1, "ending_cost": 0.5})
+# Least squares could overturn a nearly certain discrete choice in one batch, without ever trying the others.
+# These are also what `load` gives a model saved without them, since it builds one without demonstrations.
+OTHERWISE = Defaults("clipped", 0.98, 1.0, {"gradient_penalty": 0.03, "ending_cost": 1.5})
+
+
+def defaults_for(
+    demonstrations: Demonstrations | None, action_space: spaces.Space | None, pretrain_steps: int
+) -> Defaults:
+    if demonstrations is None:
+        return OTHERWISE
+    if demonstrations.has_actions:
+        return WITH_BOX_ACTIONS if isinstance(action_space, spaces.Box) else OTHERWISE
+    return OTHERWISE if pretrain_steps == 0 else FROM_SCRATCH
