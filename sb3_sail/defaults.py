@@ -22,7 +22,7 @@ WITH_BOX_ACTIONS = Defaults(
 )
 # With nothing to clone, the policy must find the gait. Under little noise, a sharp ratio or a dear fall it settles for
 # standing still, or for the first few steps. It also does so far more often under least squares than under clipping.
-FROM_SCRATCH = Defaults("clipped", 0.98, LinearSchedule(3.0, 0.5, 1.0), {"gradient_penalty": 0.1, "ending_cost": 0.5})
+FROM_SCRATCH = Defaults("clipped", 0.98, LinearSchedule(3.0, 1.5, 1.0), {"gradient_penalty": 0.1, "ending_cost": 0.5})
 # Least squares could overturn a nearly certain discrete choice in one batch, without ever trying the others.
 # These are also what `load` gives a model saved without them, since it builds one without demonstrations.
 OTHERWISE = Defaults("clipped", 0.98, 1.0, {"gradient_penalty": 0.03, "ending_cost": 1.5})

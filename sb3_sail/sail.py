@@ -84,7 +84,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     :param weight_decay: Weight of the prior, half the squared norm of the policy's weights
     :param pretrain_steps: Cloning updates before the first rollout. At 0 the policy and its inputs stay as given
     :param noise_scale: Multiplies the noise of Box actions, or a function of the progress remaining that does.
-        By default 1, or falling from 3 to 0.5 if the demonstrations hold no actions
+        By default 1, or falling from 3 to 1.5 if the demonstrations hold no actions
     :param average_last: ``learn`` ends on the mean of the weights over this last share of it. At 0, on the last ones
     :param surrogate: ``"least-squares"``, a natural-gradient step on the last eight batches, or PPO's ``"clipped"``
         loss on the newest. By default the first if Box actions are demonstrated, and otherwise the second
