@@ -9,11 +9,14 @@ from typing import Any
 
 import torch as th
 from stable_baselines3 import PPO
-from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from sb3_sail import SAIL
+from sb3_sail.base import PRETRAIN_STEPS
+from sb3_sail.experiments.arguments import build_arguments
+from sb3_sail.experiments.settings import TrainSettings
+from sb3_sail.experiments.tasks import Task
 
 
 class Stopwatch(VecEnvWrapper):
@@ -39,8 +42,12 @@ def peak_megabytes() -> float:
 
 def measure(name: str, arguments: argparse.Namespace) -> str:
     th.set_num_threads(1)
-    env = Stopwatch(make_vec_env(arguments.env, 16))
-    sail = SAIL("MlpPolicy", env, demonstrations=arguments.demos, seed=0, device="cpu").learn(0)
+    preset = TrainSettings(Task(arguments.env), None).with_preset()
+    assert preset.n_envs is not None
+    env = Stopwatch(preset.task.make_vec_env(preset.n_envs, seed=0))
+    settings = build_arguments(preset.algo_kwargs) | {"pretrain_steps": arguments.pretrain_steps}
+    sail = SAIL(preset.policy or "MlpPolicy", env, demonstrations=arguments.demos, seed=0, device="cpu", **settings)
+    sail.learn(0)
     model: Any = sail
     if name == "PPO":
         # From the same clone, so that episodes are about as long and resets cost both the same.
@@ -66,6 +73,7 @@ def main() -> None:
     parser.add_argument("--env", default="Hopper-v5")
     parser.add_argument("--demos", default="bundled:hopper")
     parser.add_argument("--steps", type=int, default=100_000)
+    parser.add_argument("--pretrain-steps", type=int, default=PRETRAIN_STEPS, help="Cloning is not timed.")
     arguments = parser.parse_args()
     print("| | steps a second | in the simulator | peak MB, halfway | peak MB, at the end |\n" + "| --- " * 5 + "|")
     for name in ("SAIL", "PPO"):
