@@ -14,6 +14,8 @@ class Defaults(NamedTuple):
     gamma: float
     noise_scale: float | Schedule
     ratio_settings: dict[str, float]
+    learning_rate: Schedule = LinearSchedule(1e-3, 1e-5, 1.0)
+    transitions_per_batch: int = 2048
 
 
 # A smoother ratio rates a wrong gait nearly as high as the right one.
@@ -22,17 +24,23 @@ WITH_BOX_ACTIONS = Defaults(
 )
 # With nothing to clone, the policy must find the gait. Under little noise, a sharp ratio or a dear fall it settles for
 # standing still, or for the first few steps. It also does so far more often under least squares than under clipping.
-FROM_SCRATCH = Defaults("clipped", 0.98, LinearSchedule(3.0, 1.5, 1.0), {"gradient_penalty": 0.1, "ending_cost": 0.5})
+# Small batches find the gait sooner, and noise that stays high goes on showing the policy where it would fall.
+FROM_SCRATCH = Defaults("clipped", 0.98, 3.0, {"gradient_penalty": 0.1, "ending_cost": 0.5}, transitions_per_batch=1024)
 # Least squares could overturn a nearly certain discrete choice in one batch, without ever trying the others.
 # These are also what `load` gives a model saved without them, since it builds one without demonstrations.
 OTHERWISE = Defaults("clipped", 0.98, 1.0, {"gradient_penalty": 0.03, "ending_cost": 1.5})
+# Far from the demonstrations a discrete clone is nearly certain, so clipping does not hold it, and the ratio is too
+# flat to bring it back. At the usual rate, updates made elsewhere drag it off course there.
+DISCRETE_CLONE = OTHERWISE._replace(learning_rate=LinearSchedule(1.5e-4, 1e-5, 1.0))
 
 
 def defaults_for(
-    demonstrations: Demonstrations | None, action_space: spaces.Space | None, pretrain_steps: int
+    demonstrations: Demonstrations | None, action_space: spaces.Space | None, pretrain_steps: int, has_reward: bool
 ) -> Defaults:
     if demonstrations is None:
         return OTHERWISE
-    if demonstrations.has_actions:
-        return WITH_BOX_ACTIONS if isinstance(action_space, spaces.Box) else OTHERWISE
-    return OTHERWISE if pretrain_steps == 0 else FROM_SCRATCH
+    if not demonstrations.has_actions:
+        return OTHERWISE if pretrain_steps == 0 else FROM_SCRATCH
+    if isinstance(action_space, spaces.Box):
+        return WITH_BOX_ACTIONS
+    return OTHERWISE if pretrain_steps == 0 or has_reward else DISCRETE_CLONE

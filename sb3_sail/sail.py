@@ -14,7 +14,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, PyTorchObs, Schedule
-from stable_baselines3.common.utils import FloatSchedule, LinearSchedule, obs_as_tensor
+from stable_baselines3.common.utils import FloatSchedule, obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
@@ -35,8 +35,6 @@ from sb3_sail.transitions import WINDOW_BATCHES, States, Transitions, Window
 
 SelfSAIL = TypeVar("SelfSAIL", bound="SAIL")
 
-LEARNING_RATE = LinearSchedule(1e-3, 1e-5, 1.0)
-TRANSITIONS_PER_BATCH = 2048
 TRANSITIONS_PER_RATIO_UPDATE = 128
 TRANSITIONS_PER_HEAD_UPDATE = 40
 
@@ -49,8 +47,9 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or an ``ActorCriticPolicy`` class
     :param env: An environment id, an ``Env`` or a ``VecEnv``
     :param learning_rate: The policy's, or a function of the progress remaining (from 1 to 0).
-        By default it falls from 0.001
-    :param n_steps: Steps for each environment in a batch. By default, about 2,048 transitions in all
+        By default it falls from 0.001, or from 0.00015 after cloning discrete actions if there is no reward
+    :param n_steps: Steps for each environment in a batch. By default, about 2,048 transitions in all,
+        or 1,024 if the demonstrations hold no actions
     :param batch_size: Minibatch size
     :param n_epochs: Passes after each batch, over as many steps as it has
     :param gamma: Discount of the backward recursion. Below 1, terminal states are absorbing.
@@ -84,7 +83,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     :param weight_decay: Weight of the prior, half the squared norm of the policy's weights
     :param pretrain_steps: Cloning updates before the first rollout. At 0 the policy and its inputs stay as given
     :param noise_scale: Multiplies the noise of Box actions, or a function of the progress remaining that does.
-        By default 1, or falling from 3 to 1.5 if the demonstrations hold no actions
+        By default 1, or 3 if the demonstrations hold no actions
     :param average_last: ``learn`` ends on the mean of the weights over this last share of it. At 0, on the last ones
     :param surrogate: ``"least-squares"``, a natural-gradient step on the last eight batches, or PPO's ``"clipped"``
         loss on the newest. By default the first if Box actions are demonstrated, and otherwise the second
@@ -138,7 +137,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
             self,
             policy,
             env,
-            learning_rate=LEARNING_RATE if learning_rate is None else learning_rate,
+            learning_rate=learning_rate,  # type: ignore[arg-type]
             n_steps=n_steps,  # type: ignore[arg-type]
             gamma=gamma,  # type: ignore[arg-type]
             gae_lambda=gae_lambda,
@@ -159,7 +158,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         )
         if unused := [name for name, v in (("vf_coef", vf_coef), ("clip_range_vf", clip_range_vf)) if v is not None]:
             warnings.warn(f"SAIL has no value function, so setting {' or '.join(unused)} has no effect.", stacklevel=2)
-        defaults = defaults_for(demonstrations, getattr(self, "action_space", None), pretrain_steps)
+        defaults = defaults_for(demonstrations, getattr(self, "action_space", None), pretrain_steps, bool(reward_coef))
+        self.learning_rate = defaults.learning_rate if learning_rate is None else learning_rate
         self.gamma = defaults.gamma if gamma is None else gamma
         self._set_objective(
             demonstrations,
@@ -180,6 +180,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         self.ratio_settings = dict(defaults.ratio_settings)
         self.head_type = head
         self.head_kwargs = head_kwargs or {}
+        self._transitions_per_batch = defaults.transitions_per_batch
         self._default_n_steps: int | None = None
         if _init_setup_model:
             self._setup_model()
@@ -209,7 +210,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     def _setup_model(self) -> None:
         # Also after `load`, which may bring another number of environments.
         if self.env is not None and self.n_steps == self._default_n_steps:
-            self.n_steps = self._default_n_steps = math.ceil(TRANSITIONS_PER_BATCH / self.n_envs)
+            self.n_steps = self._default_n_steps = math.ceil(self._transitions_per_batch / self.n_envs)
         super()._setup_model()
         self.clip_range = FloatSchedule(self.clip_range)
         n_parameters = sum(parameter.numel() for parameter in self._actor.values())

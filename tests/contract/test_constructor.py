@@ -97,6 +97,23 @@ def test_the_defaults_that_follow_the_demonstrations_are_saved_and_can_be_overri
     assert settings(surrogate="clipped", gamma=0.9) == ("clipped", 0.9, 0.03)
 
 
+def test_a_discrete_clone_takes_smaller_steps_unless_told_otherwise(tmp_path):
+    def first_rate(**kwargs):
+        quick(SAIL, Noise(action_space=spaces.Discrete(2)), **kwargs).save(tmp_path / "model")
+        return SAIL.load(tmp_path / "model").lr_schedule(1)
+
+    assert first_rate() == pytest.approx(1.5e-4)
+    assert first_rate(reward_coef=1) == first_rate(pretrain_steps=0) == pytest.approx(1e-3)
+    assert first_rate(learning_rate=0.5) == 0.5
+
+
+def test_with_nothing_to_clone_batches_are_smaller_also_after_loading(tmp_path):
+    states = random_demonstrations(Noise()).without_actions()
+    model = quick(SAIL, demonstrations=states, n_steps=None)
+    model.save(tmp_path / "model")
+    assert (model.n_steps, SAIL.load(tmp_path / "model", make_vec_env(Noise, 4)).n_steps) == (1024, 256)
+
+
 @pytest.mark.parametrize("surrogate", ["least-squares", "clipped"])
 def test_target_kl_ends_the_epochs_early(surrogate):
     settings = {"learning_rate": 1e-2, "n_epochs": 10, "surrogate": surrogate}
