@@ -5,6 +5,7 @@ from typing import NamedTuple
 from gymnasium import spaces
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import LinearSchedule
+from torch import nn
 
 from sb3_sail.demonstrations import Demonstrations
 
@@ -16,6 +17,8 @@ class Defaults(NamedTuple):
     ratio_settings: dict[str, float]
     learning_rate: Schedule = LinearSchedule(1e-3, 1e-5, 1.0)
     transitions_per_batch: int = 2048
+    ent_coef: float = 0.0
+    activation_fn: type[nn.Module] | None = None  # At None, the policy's own.
 
 
 # A smoother ratio rates a wrong gait nearly as high as the right one.
@@ -29,9 +32,15 @@ FROM_SCRATCH = Defaults("clipped", 0.98, 3.0, {"gradient_penalty": 0.1, "ending_
 # Least squares could overturn a nearly certain discrete choice in one batch, without ever trying the others.
 # These are also what `load` gives a model saved without them, since it builds one without demonstrations.
 OTHERWISE = Defaults("clipped", 0.98, 1.0, {"gradient_penalty": 0.03, "ending_cost": 1.5})
-# Far from the demonstrations a discrete clone is nearly certain, so clipping does not hold it, and the ratio is too
-# flat to bring it back. At the usual rate, updates made elsewhere drag it off course there.
-DISCRETE_CLONE = OTHERWISE._replace(learning_rate=LinearSchedule(1.5e-4, 1e-5, 1.0))
+# Far from the demonstrations a discrete clone is nearly certain: it tries nothing else, and clipping does not hold it
+# against updates made elsewhere. Entropy and units that saturate keep it trying, and a smooth ratio shows the way back.
+# Such tasks often end at a goal, and a cost would keep the policy from reaching it anywhere but on the shown spot.
+DISCRETE_CLONE = OTHERWISE._replace(
+    ratio_settings={"gradient_penalty": 0.5, "ending_cost": 0.0},
+    learning_rate=LinearSchedule(5e-4, 1e-5, 1.0),
+    ent_coef=0.05,
+    activation_fn=nn.Tanh,
+)
 
 
 def defaults_for(

@@ -47,7 +47,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or an ``ActorCriticPolicy`` class
     :param env: An environment id, an ``Env`` or a ``VecEnv``
     :param learning_rate: The policy's, or a function of the progress remaining (from 1 to 0).
-        By default it falls from 0.001, or from 0.00015 after cloning discrete actions if there is no reward
+        By default it falls from 0.001, or from 0.0005 after cloning discrete actions if there is no reward
     :param n_steps: Steps for each environment in a batch. By default, about 2,048 transitions in all,
         or 1,024 if the demonstrations hold no actions
     :param batch_size: Minibatch size
@@ -59,7 +59,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         clipping of the likelihood ratio, or under least squares a multiplier of the step
     :param clip_range_vf: Has no effect: there is no value function
     :param normalize_advantage: Whether to scale the state and reward terms to unit size
-    :param ent_coef: Weight of the policy's entropy
+    :param ent_coef: Weight of the policy's entropy. By default 0, or 0.05 after cloning discrete actions
+        if there is no reward
     :param vf_coef: Has no effect: there is no value function
     :param max_grad_norm: The policy's gradient is clipped to this norm
     :param use_sde: Whether to explore with gSDE
@@ -69,7 +70,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     :param target_kl: Ends a batch's epochs once the policy has moved 1.5 times this far
     :param stats_window_size: Episodes over which returns and lengths are averaged in the log
     :param tensorboard_log: Folder for TensorBoard's events
-    :param policy_kwargs: Arguments for the policy
+    :param policy_kwargs: Arguments for the policy. After cloning discrete actions with no reward,
+        ``activation_fn`` is by default ``Tanh``
     :param verbose: 0 for no output, 1 for information, 2 for debugging
     :param seed: Seed of the random generators
     :param device: ``"cpu"``, ``"cuda"``, or ``"auto"`` for a GPU where there is one
@@ -104,7 +106,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         clip_range: float | Schedule = 0.2,
         clip_range_vf: float | Schedule | None = None,
         normalize_advantage: bool = True,
-        ent_coef: float = 0.0,
+        ent_coef: float | None = None,
         vf_coef: float | None = None,
         max_grad_norm: float = 10.0,
         use_sde: bool = False,
@@ -141,7 +143,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
             n_steps=n_steps,  # type: ignore[arg-type]
             gamma=gamma,  # type: ignore[arg-type]
             gae_lambda=gae_lambda,
-            ent_coef=ent_coef,
+            ent_coef=ent_coef,  # type: ignore[arg-type]
             vf_coef=0.0,
             max_grad_norm=max_grad_norm,
             use_sde=use_sde,
@@ -161,6 +163,9 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         defaults = defaults_for(demonstrations, getattr(self, "action_space", None), pretrain_steps, bool(reward_coef))
         self.learning_rate = defaults.learning_rate if learning_rate is None else learning_rate
         self.gamma = defaults.gamma if gamma is None else gamma
+        self.ent_coef = defaults.ent_coef if ent_coef is None else ent_coef
+        if defaults.activation_fn is not None and self.policy_class in self.policy_aliases.values():
+            self.policy_kwargs = {"activation_fn": defaults.activation_fn} | self.policy_kwargs
         self._set_objective(
             demonstrations,
             action_coef,

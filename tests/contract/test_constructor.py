@@ -93,18 +93,31 @@ def test_the_defaults_that_follow_the_demonstrations_are_saved_and_can_be_overri
 
     assert settings() == ("least-squares", 0.99, 0.03)
     assert settings(demonstrations=random_demonstrations(Noise()).without_actions()) == ("clipped", 0.98, 0.1)
-    assert settings(env=Noise(action_space=spaces.Discrete(2))) == ("clipped", 0.98, 0.03)
+    assert settings(env=Noise(action_space=spaces.Discrete(2))) == ("clipped", 0.98, 0.5)
     assert settings(surrogate="clipped", gamma=0.9) == ("clipped", 0.9, 0.03)
 
 
-def test_a_discrete_clone_takes_smaller_steps_unless_told_otherwise(tmp_path):
-    def first_rate(**kwargs):
+def test_a_discrete_clone_takes_smaller_steps_and_explores_unless_told_otherwise(tmp_path):
+    def rate_and_entropy(**kwargs):
         quick(SAIL, Noise(action_space=spaces.Discrete(2)), **kwargs).save(tmp_path / "model")
-        return SAIL.load(tmp_path / "model").lr_schedule(1)
+        model = SAIL.load(tmp_path / "model")
+        return model.lr_schedule(1), model.ent_coef
 
-    assert first_rate() == pytest.approx(1.5e-4)
-    assert first_rate(reward_coef=1) == first_rate(pretrain_steps=0) == pytest.approx(1e-3)
-    assert first_rate(learning_rate=0.5) == 0.5
+    assert rate_and_entropy() == pytest.approx((5e-4, 0.05))
+    assert rate_and_entropy(reward_coef=1) == rate_and_entropy(pretrain_steps=0) == pytest.approx((1e-3, 0))
+    assert rate_and_entropy(learning_rate=0.5, ent_coef=0) == (0.5, 0)
+
+
+def test_a_discrete_clone_has_saturating_units_unless_told_otherwise(tmp_path):
+    def activation(**kwargs):
+        quick(SAIL, Noise(action_space=spaces.Discrete(2)), **kwargs).save(tmp_path / "model")
+        return type(SAIL.load(tmp_path / "model").policy.mlp_extractor.policy_net[1])
+
+    given = {"net_arch": [4]}
+    assert activation() is activation(policy_kwargs=given) is th.nn.Tanh
+    assert given == {"net_arch": [4]}
+    assert activation(pretrain_steps=0) is th.nn.SiLU
+    assert activation(policy_kwargs={"activation_fn": th.nn.ELU}) is th.nn.ELU
 
 
 def test_with_nothing_to_clone_batches_are_smaller_also_after_loading(tmp_path):
