@@ -18,6 +18,7 @@ class Defaults(NamedTuple):
     learning_rate: Schedule = LinearSchedule(1e-3, 1e-5, 1.0)
     transitions_per_batch: int = 2048
     ent_coef: float = 0.0
+    anchor_decay: float = 0.0
     activation_fn: type[nn.Module] | None = None  # At None, the policy's own.
 
 
@@ -39,6 +40,7 @@ DISCRETE_CLONE = OTHERWISE._replace(
     ratio_settings={"gradient_penalty": 0.5, "ending_cost": 0.0},
     learning_rate=LinearSchedule(5e-4, 1e-5, 1.0),
     ent_coef=0.05,
+    anchor_decay=15.0,  # Without it, a clone that is already good drifts towards the quirks of one episode.
     activation_fn=nn.Tanh,
 )
 

@@ -18,6 +18,7 @@ from stable_baselines3.common.utils import FloatSchedule, obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
+from sb3_sail.anchor import WeightAnchor
 from sb3_sail.arguments import require_choice, require_count, require_range
 from sb3_sail.base import AVERAGE_LAST, PRETRAIN_STEPS, WEIGHT_DECAY, ImitationAlgorithm
 from sb3_sail.cloning import actions_to_tensor
@@ -89,6 +90,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     :param average_last: ``learn`` ends on the mean of the weights over this last share of it. At 0, on the last ones
     :param surrogate: ``"least-squares"``, a natural-gradient step on the last eight batches, or PPO's ``"clipped"``
         loss on the newest. By default the first if Box actions are demonstrated, and otherwise the second
+    :param anchor_decay: As AdamW's weight decay, but towards the weights with which ``learn`` began, after any cloning.
+        By default 0, or 15 after cloning discrete actions if there is no reward
     """
 
     action_space_types = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -133,6 +136,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         noise_scale: float | Schedule | None = None,
         average_last: float = AVERAGE_LAST,
         surrogate: str | None = None,
+        anchor_decay: float | None = None,
     ) -> None:
         demonstrations = None if demonstrations is None else Demonstrations.load(demonstrations)
         OnPolicyAlgorithm.__init__(
@@ -182,6 +186,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         self.normalize_advantage = normalize_advantage
         self.target_kl = target_kl
         self.surrogate = defaults.surrogate if surrogate is None else surrogate
+        self.anchor_decay = defaults.anchor_decay if anchor_decay is None else anchor_decay
         self.ratio_settings = dict(defaults.ratio_settings)
         self.head_type = head
         self.head_kwargs = head_kwargs or {}
@@ -200,6 +205,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
             require_range("clip_range", self.clip_range, 0)
         if self.target_kl is not None:
             require_range("target_kl", self.target_kl, 0, exclusive=True)
+        require_range("anchor_decay", self.anchor_decay, 0)
         require_choice("surrogate", self.surrogate, SURROGATES)
         if not (isinstance(self.head_type, type) and issubclass(self.head_type, Head)):
             require_choice("head", self.head_type, HEADS)
@@ -242,6 +248,11 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
             return super().learn(
                 total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
             )
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        setup = super()._setup_learn(*args, **kwargs)
+        self._anchor = WeightAnchor(self._decayed_parameters())
+        return setup
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
@@ -392,6 +403,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
                 return False
             if losses:
                 self._step(self.policy.optimizer, figures["train/loss"])
+                self._anchor.pull(self.anchor_decay * self.policy.optimizer.param_groups[0]["lr"])
         return True
 
     def _losses(self, objective: Surrogate, rows: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -426,7 +438,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         return {name: part.unflatten(1, p.shape) for (name, p), part in zip(self._actor.items(), parts, strict=True)}
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_window", "_recent_steps", "_episode_ends", "_is_solved"]
+        rebuilt = ["_anchor", "_window", "_recent_steps", "_episode_ends", "_is_solved"]
+        return [*super()._excluded_save_params(), *rebuilt]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         names, tensors = super()._get_torch_save_params()

@@ -98,14 +98,14 @@ def test_the_defaults_that_follow_the_demonstrations_are_saved_and_can_be_overri
 
 
 def test_a_discrete_clone_takes_smaller_steps_and_explores_unless_told_otherwise(tmp_path):
-    def rate_and_entropy(**kwargs):
+    def settings(**kwargs):
         quick(SAIL, Noise(action_space=spaces.Discrete(2)), **kwargs).save(tmp_path / "model")
         model = SAIL.load(tmp_path / "model")
-        return model.lr_schedule(1), model.ent_coef
+        return model.lr_schedule(1), model.ent_coef, model.anchor_decay
 
-    assert rate_and_entropy() == pytest.approx((5e-4, 0.05))
-    assert rate_and_entropy(reward_coef=1) == rate_and_entropy(pretrain_steps=0) == pytest.approx((1e-3, 0))
-    assert rate_and_entropy(learning_rate=0.5, ent_coef=0) == (0.5, 0)
+    assert settings() == pytest.approx((5e-4, 0.05, 15))
+    assert settings(reward_coef=1) == settings(pretrain_steps=0) == pytest.approx((1e-3, 0, 0))
+    assert settings(learning_rate=0.5, ent_coef=0, anchor_decay=0) == (0.5, 0, 0)
 
 
 def test_a_discrete_clone_has_saturating_units_unless_told_otherwise(tmp_path):
@@ -150,6 +150,19 @@ def test_entropy_widens_the_policy(algorithm):
 def test_weight_decay_shrinks_the_policy(algorithm):
     plain, decayed = (weights(quick(algorithm, weight_decay=decay).learn(STEPS).policy) for decay in (0, 10))
     assert decayed.norm() < plain.norm()
+
+
+def test_anchor_decay_undoes_its_share_of_a_step():
+    def step(anchor_decay):
+        one_update = {"n_steps": 32, "batch_size": 32, "n_epochs": 1, "learning_rate": 0.01}
+        model = quick(SAIL, anchor_decay=anchor_decay, **one_update).learn(0)
+        cloned = weights(model.policy.action_net)
+        return weights(model.learn(32).policy.action_net) - cloned
+
+    free = step(0)
+    assert free.norm() > 0
+    th.testing.assert_close(step(25), 0.75 * free)
+    assert step(1000).norm() == 0
 
 
 def test_the_gradient_is_clipped(algorithm):
@@ -225,6 +238,7 @@ def test_a_bad_argument_is_named(algorithm, name, value):
         (SAIL, {"head_kwargs": {"readout": "mean"}}, "readout"),
         (SAIL, {"head": "linear", "head_kwargs": {"solver": "newton"}}, "solver"),
         (SAIL, {"head": "linear", "head_kwargs": {"features": lambda _: th.ones(5)}}, "features.*shape"),
+        (SAIL, {"anchor_decay": -1}, "`anchor_decay` must"),
         (SAIL, {"surrogate": "kl"}, "`surrogate` must be one of 'clipped', 'least-squares'"),
         (SAIL, {"gae_lambda": 2}, "`gae_lambda`"),
         (SAIL, {"demonstrations": None, "reward_coef": 0}, "nothing to learn from"),
