@@ -12,7 +12,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
-from stable_baselines3.common.preprocessing import preprocess_obs
+from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
 from stable_baselines3.common.torch_layers import (
     BaseFeaturesExtractor,
     CombinedExtractor,
@@ -59,7 +59,17 @@ class _StandardizingPolicy(BasePolicy):
     standardizer: ObservationStandardizer
 
     def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> Tensor:
+        if isinstance(features_extractor, SmallCNN) and isinstance(obs, Tensor):
+            return features_extractor(self._centre_frames(obs))
         return features_extractor(self.standardizer(preprocess_obs(obs, self.observation_space, self.normalize_images)))
+
+    def _centre_frames(self, frames: Tensor) -> Tensor:
+        """Preprocess and standardise in one copy. A copy for each operation costs a third of a small CNN's update."""
+        frames = frames.to(th.float32, memory_format=th.channels_last, copy=True)
+        if self.normalize_images and is_image_space(self.observation_space):
+            frames.div_(255)
+        mean = self.standardizer.get_buffer("parts.0.mean")
+        return frames.sub_(mean[None].contiguous(memory_format=th.channels_last))
 
 
 class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]

@@ -4,12 +4,14 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTransposeImage
 from torch import nn
 
 from sb3_sail import SAIL, ReplaySAIL
 from sb3_sail.cnn import SmallCNN
+from sb3_sail.policies import SailCnnPolicy
 from tests.toys import IMAGE, STEPS, VECTOR, Noise, learns, quick, random_demonstrations, weights
 
 OBSERVATIONS = {
@@ -166,3 +168,19 @@ def test_the_small_cnn_learns_and_its_memory_layout_changes_no_value(algorithm):
     th.testing.assert_close(policy.extract_features(frames), in_the_usual_layout)
     with pytest.raises(ValueError, match="takes images"):
         quick(algorithm, policy_kwargs={"features_extractor_class": SmallCNN})
+
+
+@pytest.mark.parametrize(("dtype", "normalize"), [(np.uint8, True), (np.uint8, False), (np.float32, False)])
+@pytest.mark.parametrize("layout", [th.contiguous_format, th.channels_last])
+def test_the_small_cnn_sees_what_sb3_would_show_it_less_the_mean_frame(dtype, normalize, layout):
+    space = spaces.Box(0, 255, (4, 36, 36), dtype, seed=0)
+    policy = SailCnnPolicy(
+        space, spaces.Discrete(2), lambda _: 0.0, features_extractor_class=SmallCNN, normalize_images=normalize
+    )
+    frames = th.tensor(np.stack([space.sample() for _ in range(3)])).contiguous(memory_format=layout)
+    original = frames.clone()
+    policy.fit_inputs(frames)
+    scaled = preprocess_obs(original, space, normalize)
+
+    assert th.equal(policy.extract_features(frames), policy.features_extractor(scaled - scaled.mean(0)))
+    assert th.equal(frames, original)
