@@ -14,6 +14,7 @@ atari:
     n_envs: 16
     steps: 200_000
     algo_kwargs:
+      pretrain_steps: 8000 # A CNN is far from its plateau at the default.
       n_epochs: 2
       batch_size: 128
       policy_kwargs: {features_extractor_class: "import:sb3_sail.cnn.SmallCNN"}
