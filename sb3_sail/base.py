@@ -24,7 +24,7 @@ from sb3_sail.cloning import ActionTerm, ActionUnits
 from sb3_sail.demonstrations import Demonstrations
 from sb3_sail.demonstrations.fitting import FittedDemonstrations
 from sb3_sail.encoder import StateEncoder
-from sb3_sail.observations import random_rows, to_tensors
+from sb3_sail.observations import has_images, random_rows, to_tensors
 from sb3_sail.policies import SailCnnPolicy, SailMultiInputPolicy, SailPolicy
 from sb3_sail.ratio import EncodedStates, RatioModel, demonstration_distance
 from sb3_sail.scores import actor_parameters
@@ -36,6 +36,8 @@ WEIGHT_DECAY = 0.0
 AVERAGE_LAST = 0.25
 PRETRAIN_STEPS = 2000
 PRETRAIN_LEARNING_RATE = 1e-3
+# A CNN's last weights play far worse than their mean over this last share of cloning.
+PRETRAIN_AVERAGE_LAST = 0.5
 # Longer demonstrations are sampled, so that an iteration's cost does not grow with them.
 MAX_DEMONSTRATED_STATES = 2048
 
@@ -62,6 +64,7 @@ class ImitationAlgorithm(BaseAlgorithm):
     }
     action_space_types: ClassVar[tuple[type[spaces.Space], ...]]
     ratio_settings: Mapping[str, float]
+    ratio_input = "features"
     bounds_coef: ClassVar[float] = 1.0
 
     policy: ActorCriticPolicy
@@ -133,8 +136,8 @@ class ImitationAlgorithm(BaseAlgorithm):
             self.policy.optimizer = Soap(self.policy.parameters(), self.lr_schedule(1))
         self._actor = actor_parameters(self.policy)
         self._action_units = ActionUnits(self.policy) if has_box_actions else None
-        self.encoder = StateEncoder(self.policy).to(self.device)
-        self.ratio_model = RatioModel(self.encoder.n_features, **self.ratio_settings).to(self.device)
+        self.encoder = StateEncoder(self.policy, self.ratio_input == "motion").to(self.device)
+        self.ratio_model = RatioModel(self.encoder.n_ratio_inputs, **self.ratio_settings).to(self.device)
         self.history = History()
         self._fitted_to: tuple[Any, Any] = (None, None)
         self._fit_demonstrations()
@@ -207,10 +210,15 @@ class ImitationAlgorithm(BaseAlgorithm):
             return
         self.policy.set_training_mode(True)
         optimizer = th.optim.Adam(self._actor.values(), PRETRAIN_LEARNING_RATE, fused=True)
-        for _ in trange(self.pretrain_steps, desc="Cloning", disable=not progress_bar):
+        average = WeightAverage(list(self._actor.values())) if has_images(self.observation_space) else None
+        for step in trange(1, 1 + self.pretrain_steps, desc="Cloning", disable=not progress_bar):
             loss = self._action_term.loss(self.policy)
             # The weight sets the balance with the prior, as it will later. Zero would leave nothing to clone with.
             self._step(optimizer, (self.action_coef or ACTION_COEF) * loss)
+            if average is not None and step > (1 - PRETRAIN_AVERAGE_LAST) * self.pretrain_steps:
+                average.add()
+        if average is not None:
+            average.adopt()
         self.policy.set_training_mode(False)
         self.logger.record("sail/action_loss", loss.item())
         self.logger.dump(self.num_timesteps)
@@ -275,13 +283,17 @@ class ImitationAlgorithm(BaseAlgorithm):
         # Decay would pull the log of the noise to 0, which means more noise, not a simpler policy.
         return [parameter for name, parameter in self._actor.items() if name != "log_std"]
 
-    def _demonstrated_states(self) -> tuple[PyTorchObs, Tensor]:
-        """Return the states that the demonstrated steps reached, and which are terminal."""
+    def _demonstrated_rows(self) -> np.ndarray:
         assert self._fitted is not None
         n_steps = self._fitted.n_steps
-        rows = np.arange(n_steps)
-        if n_steps > MAX_DEMONSTRATED_STATES:
-            rows = random_rows(n_steps, MAX_DEMONSTRATED_STATES)
+        return (
+            random_rows(n_steps, MAX_DEMONSTRATED_STATES) if n_steps > MAX_DEMONSTRATED_STATES else np.arange(n_steps)
+        )
+
+    def _demonstrated_states(self, rows: np.ndarray | None = None) -> tuple[PyTorchObs, Tensor]:
+        """Return the states that these demonstrated steps reached, or a sample of all, and which are terminal."""
+        assert self._fitted is not None
+        rows = self._demonstrated_rows() if rows is None else rows
         # At gamma = 1 an episode's end leads to the next start, so start states take the place of last ones.
         absorbing = self.gamma < 1
         observations = self._fitted.next_observations(rows) if absorbing else self._fitted.observations(rows)

@@ -62,9 +62,10 @@ class ActionTerm:
 
     def sample(self) -> tuple[PyTorchObs, Tensor]:
         rows = random_rows(len(self._actions), BATCH_SIZE)
-        observations = self._demonstrations.observations(rows)
-        device = self._actions.device
-        return to_tensors(observations, self._space, device), self._actions[th.as_tensor(rows, device=device)]
+        return self._observations(rows), self._actions[th.as_tensor(rows, device=self._actions.device)]
+
+    def _observations(self, rows: np.ndarray) -> PyTorchObs:
+        return to_tensors(self._demonstrations.observations(rows), self._space, self._actions.device)
 
     def append_sample(self, observations: PyTorchObs, actions: Tensor) -> tuple[PyTorchObs, Tensor]:
         """Return these steps followed by demonstrated ones, so that one forward pass serves both kinds."""

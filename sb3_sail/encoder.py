@@ -1,18 +1,22 @@
 """The vectors in which the ratio model, the heads and the critic see observations."""
 
 from copy import deepcopy
+from typing import Any
 
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.preprocessing import preprocess_obs
+from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
+from sb3_sail.cnn import SmallCNN
 from sb3_sail.layers import Standardizer
-from sb3_sail.observations import chunks, example, is_image, leaves
+from sb3_sail.motion import N_MOTION_FEATURES, motion
+from sb3_sail.observations import chunks, example, has_images
+from sb3_sail.policies import ObservationStandardizer
 
 
-def _policy_features(policy: ActorCriticPolicy) -> nn.Module:
+def _policy_features(policy: ActorCriticPolicy) -> nn.Sequential:
     return nn.Sequential(getattr(policy, "standardizer", nn.Identity()), policy.pi_features_extractor)
 
 
@@ -21,18 +25,22 @@ class StateEncoder(nn.Module):
 
     Images go through a frozen copy of the policy's features extractor. Being fixed, the encodings can be kept from
     batch to batch, and the policy cannot please the ratio model by changing its features.
+
+    :param with_motion: Whether an encoding begins with the frames' ``motion``, and the ratio model sees that alone.
     """
 
     fitted: Tensor
 
-    def __init__(self, policy: ActorCriticPolicy) -> None:
+    def __init__(self, policy: ActorCriticPolicy, with_motion: bool = False) -> None:
         super().__init__()
         self.space = policy.observation_space
         self.normalize_images = policy.normalize_images
+        self.with_motion = with_motion
         self.extractor = None
-        if any(map(is_image, leaves(self.space))):
+        if has_images(self.space):
             self.extractor = deepcopy(_policy_features(policy)).requires_grad_(False).eval()
         self.n_features = self._flatten(example(self.space, policy.device)).shape[1]
+        self.n_ratio_inputs = N_MOTION_FEATURES if with_motion else self.n_features
         self.standardizer = Standardizer((self.n_features,))
         self.register_buffer("fitted", th.tensor(False))
 
@@ -48,8 +56,15 @@ class StateEncoder(nn.Module):
     @th.no_grad()
     def _flatten(self, observations: PyTorchObs) -> Tensor:
         if self.extractor is not None:
-            scaled = (preprocess_obs(chunk, self.space, self.normalize_images) for chunk in chunks(observations))
-            return th.cat([self.extractor(chunk) for chunk in scaled])
+            return th.cat([self._extract(self.extractor, chunk) for chunk in chunks(observations)])
         inputs = preprocess_obs(observations, self.space)
         parts = [inputs[key] for key in sorted(inputs)] if isinstance(inputs, dict) else [inputs]
         return th.cat([part.reshape(len(part), -1) for part in parts], 1)
+
+    def _extract(self, extractor: nn.Sequential, images: Any) -> Tensor:
+        standardizer, cnn = extractor
+        if isinstance(standardizer, ObservationStandardizer) and isinstance(cnn, SmallCNN):
+            features = cnn(standardizer.centre_frames(images, self.normalize_images and is_image_space(self.space)))
+        else:
+            features = extractor(preprocess_obs(images, self.space, self.normalize_images))
+        return th.cat([motion(images), features], 1) if self.with_motion else features

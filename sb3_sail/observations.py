@@ -45,6 +45,10 @@ def chunks(batch: PyTorchObs) -> Iterator[PyTorchObs]:
         yield take(batch, slice(start, start + CHUNK_SIZE))
 
 
+def row_chunks(n_rows: int) -> list[np.ndarray]:
+    return np.split(np.arange(n_rows), range(CHUNK_SIZE, n_rows, CHUNK_SIZE))
+
+
 def to_tensors(batch: Any, space: spaces.Space, device: th.device) -> PyTorchObs:
     """Return tensors of shape (n, *space.shape), whatever the leading dimensions were."""
     if isinstance(space, spaces.Dict):
@@ -63,6 +67,10 @@ def example(space: spaces.Space, device: th.device) -> PyTorchObs:
 def is_image(space: spaces.Space) -> bool:
     """Whether the space holds images, as bytes or already normalised."""
     return is_image_space(space, normalized_image=True)
+
+
+def has_images(space: spaces.Space) -> bool:
+    return any(map(is_image, leaves(space)))
 
 
 def is_finite(batch: Any) -> bool:

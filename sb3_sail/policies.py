@@ -25,12 +25,14 @@ from torch import Tensor, nn
 from sb3_sail.cnn import SmallCNN
 from sb3_sail.distributions import ClippedGaussian, unchecked
 from sb3_sail.layers import Rescaler, Standardizer
-from sb3_sail.observations import is_finite, is_image
+from sb3_sail.observations import chunks, is_finite, is_image
 
 # Exploration noise, as a share of half the action range.
 ACTION_STD = 0.2
 # gSDE sums one noise term per hidden unit, so each must be smaller.
 SDE_STD = 0.03
+# The key under which frames that have passed the convolutions stand in for observations.
+CONVOLVED = "convolved"
 
 
 class ObservationStandardizer(nn.Module):
@@ -52,6 +54,14 @@ class ObservationStandardizer(nn.Module):
             return observations | {key: self.parts[index](observations[key]) for key, index in self._indices.items()}
         return self.parts[0](observations) if self._indices else observations
 
+    def centre_frames(self, frames: Tensor, divide_by_255: bool) -> Tensor:
+        """Preprocess and standardise for ``SmallCNN``. A copy for each operation costs a third of its update."""
+        # Stacking puts the channels last four times as fast as `to(memory_format=...)` does.
+        frames = th.stack(frames.unbind(1), -1).permute(0, 3, 1, 2).float()
+        if divide_by_255:
+            frames.div_(255)
+        return frames.sub_(self.get_buffer("parts.0.mean")[None].contiguous(memory_format=th.channels_last))
+
 
 class _StandardizingPolicy(BasePolicy):
     """Sits below ``ActorCriticPolicy``, where every one of its paths to the features passes."""
@@ -59,23 +69,20 @@ class _StandardizingPolicy(BasePolicy):
     standardizer: ObservationStandardizer
 
     def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> Tensor:
-        if isinstance(features_extractor, SmallCNN) and isinstance(obs, Tensor):
+        if isinstance(features_extractor, SmallCNN):
+            if isinstance(obs, dict):
+                return features_extractor.linear(obs[CONVOLVED])
             return features_extractor(self._centre_frames(obs))
         return features_extractor(self.standardizer(preprocess_obs(obs, self.observation_space, self.normalize_images)))
 
     def _centre_frames(self, frames: Tensor) -> Tensor:
-        """Preprocess and standardise in one copy. A copy for each operation costs a third of a small CNN's update."""
-        frames = frames.to(th.float32, memory_format=th.channels_last, copy=True)
-        if self.normalize_images and is_image_space(self.observation_space):
-            frames.div_(255)
-        mean = self.standardizer.get_buffer("parts.0.mean")
-        return frames.sub_(mean[None].contiguous(memory_format=th.channels_last))
+        return self.standardizer.centre_frames(frames, self.normalize_images and is_image_space(self.observation_space))
 
 
 class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
     """``MlpPolicy``. It takes every argument of SB3's ``ActorCriticPolicy``; those below differ.
 
-    :param net_arch: By default two layers of 128 units, and none after ``NatureCNN`` or ``SmallCNN``.
+    :param net_arch: By default two layers of 128 units, two of 64 after ``SmallCNN``, and none after ``NatureCNN``.
     :param activation_fn: By default SiLU: a smooth policy, cloned from one episode, falls far less often.
     :param ortho_init: By default off: cloning generalises better from PyTorch's smaller initial weights.
     :param log_std_init: By default, noise of 0.2 of half the action range.
@@ -132,6 +139,12 @@ class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
         """Standardise the inputs on these observations."""
         if self.standardize_inputs:
             self.standardizer.fit(preprocess_obs(observations, self.observation_space, self.normalize_images))
+
+    @th.no_grad()
+    def convolve(self, frames: PyTorchObs) -> dict[str, Tensor]:
+        """Pass frames through ``SmallCNN``'s convolutions. ``get_distribution`` takes the result in their place."""
+        convolutions = self.pi_features_extractor.get_submodule("convolutions")
+        return {CONVOLVED: th.cat([convolutions(self._centre_frames(part)) for part in chunks(frames)])}  # type: ignore[arg-type]
 
     def obs_to_tensor(self, observation: np.ndarray | dict[str, np.ndarray]) -> tuple[PyTorchObs, bool]:
         # Nothing further on would notice, and `predict` would return NaN as an action.

@@ -30,6 +30,7 @@ class EncodedStates(NamedTuple):
 class RatioModel(nn.Module):
     """Logistic regression of demonstrated against visited states, whose logit is ``log(rho / d)``.
 
+    :param n_inputs: It reads this many of an encoding's first entries.
     :param gradient_penalty: The higher, the smoother the logit.
     :param ending_cost: How far below zero ``ratio`` goes at an ending that the demonstrations do not show.
     :param effective_share: The ratio is flattened until its effective sample size is this share of the visited states.
@@ -43,7 +44,7 @@ class RatioModel(nn.Module):
     ) -> None:
         super().__init__()
         self._gradient_penalty, self._ending_cost = gradient_penalty, ending_cost
-        self._effective_share = effective_share
+        self._n_inputs, self._effective_share = n_inputs, effective_share
         self.register_buffer("temperature", th.tensor(1.0))
         self.register_buffer("log_mean", th.tensor(0.0))
         self.network = mlp(n_inputs + 1, 1, (128, 128))
@@ -51,7 +52,10 @@ class RatioModel(nn.Module):
 
     def forward(self, states: EncodedStates) -> Tensor:
         """Return the log ratio."""
-        return self.network(with_terminal_flag(*states))[..., 0]
+        return self.network(self._inputs(states))[..., 0]
+
+    def _inputs(self, states: EncodedStates) -> Tensor:
+        return with_terminal_flag(states.encoded[..., : self._n_inputs], states.terminal)
 
     @th.no_grad()
     def ratio(self, states: EncodedStates) -> Tensor:
@@ -63,7 +67,7 @@ class RatioModel(nn.Module):
     def update(self, visited: EncodedStates, shown: EncodedStates) -> None:
         """Take one step on a sample of each kind of state."""
         visited, shown = visited.sample(BATCH_SIZE), shown.sample(BATCH_SIZE)
-        ends = [with_terminal_flag(*visited), with_terminal_flag(*shown)]
+        ends = [self._inputs(visited), self._inputs(shown)]
         logits = self.network(th.cat(ends)).view(2, -1)
         losses = F.softplus(th.stack([logits[0], -logits[1]]))
         weights = th.where(th.stack([visited.terminal, shown.terminal]), TERMINAL_WEIGHT, 1.0)

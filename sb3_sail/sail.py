@@ -24,15 +24,17 @@ from sb3_sail.base import AVERAGE_LAST, PRETRAIN_STEPS, WEIGHT_DECAY, ImitationA
 from sb3_sail.cloning import actions_to_tensor
 from sb3_sail.defaults import defaults_for
 from sb3_sail.demonstrations import Demonstrations
+from sb3_sail.frozen import ConvolvedActionTerm, convolution_parameters
 from sb3_sail.heads import HEADS, Head, HeadContext
 from sb3_sail.heads.solvers import Gradient
-from sb3_sail.observations import CHUNK_SIZE, is_image, leaves, require_finite, take
+from sb3_sail.motion import require_frame_stack
+from sb3_sail.observations import CHUNK_SIZE, concatenate, has_images, require_finite, row_chunks, take
 from sb3_sail.ratio import EncodedStates
 from sb3_sail.rollouts import EpisodeEnds
 from sb3_sail.scores import Scores
 from sb3_sail.steps import RecentSteps, Steps
 from sb3_sail.surrogate import SURROGATES, Surrogate
-from sb3_sail.transitions import WINDOW_BATCHES, States, Transitions, Window
+from sb3_sail.transitions import WINDOW_BATCHES, States, Transitions, Window, join_states
 
 SelfSAIL = TypeVar("SelfSAIL", bound="SAIL")
 
@@ -92,6 +94,9 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         loss on the newest. By default the first if Box actions are demonstrated, and otherwise the second
     :param anchor_decay: As AdamW's weight decay, but towards the weights with which ``learn`` began, after any cloning.
         By default 0, or 15 after cloning discrete actions if there is no reward
+    :param ratio_input: What demonstrated and visited states are told apart by: their ``"features"``, or for a stack of
+        grey frames its ``"motion"``, which leaves out what stands still, such as a score
+    :param freeze_convolutions: Whether only cloning trains ``SmallCNN``'s convolutions. Epochs then cost far less
     """
 
     action_space_types = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -137,6 +142,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         average_last: float = AVERAGE_LAST,
         surrogate: str | None = None,
         anchor_decay: float | None = None,
+        ratio_input: str = "features",
+        freeze_convolutions: bool = False,
     ) -> None:
         demonstrations = None if demonstrations is None else Demonstrations.load(demonstrations)
         OnPolicyAlgorithm.__init__(
@@ -188,6 +195,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         self.surrogate = defaults.surrogate if surrogate is None else surrogate
         self.anchor_decay = defaults.anchor_decay if anchor_decay is None else anchor_decay
         self.ratio_settings = dict(defaults.ratio_settings)
+        self.ratio_input = ratio_input
+        self.freeze_convolutions = freeze_convolutions
         self.head_type = head
         self.head_kwargs = head_kwargs or {}
         self._transitions_per_batch = defaults.transitions_per_batch
@@ -207,6 +216,9 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
             require_range("target_kl", self.target_kl, 0, exclusive=True)
         require_range("anchor_decay", self.anchor_decay, 0)
         require_choice("surrogate", self.surrogate, SURROGATES)
+        require_choice("ratio_input", self.ratio_input, ("features", "motion"))
+        if self.ratio_input == "motion":
+            require_frame_stack(self.observation_space)
         if not (isinstance(self.head_type, type) and issubclass(self.head_type, Head)):
             require_choice("head", self.head_type, HEADS)
         try:
@@ -224,13 +236,14 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
             self.n_steps = self._default_n_steps = math.ceil(self._transitions_per_batch / self.n_envs)
         super()._setup_model()
         self.clip_range = FloatSchedule(self.clip_range)
-        n_parameters = sum(parameter.numel() for parameter in self._actor.values())
+        frozen = convolution_parameters(self.policy) if self.freeze_convolutions else set()
+        self._learning = {name: parameter for name, parameter in self._actor.items() if parameter not in frozen}
+        n_parameters = sum(parameter.numel() for parameter in self._learning.values())
         context = HeadContext(self.observation_space, self.encoder.n_features, n_parameters, self.device)
         self.head = self._head_class(context, **self.head_kwargs).to(self.device)
         self._window = Window()
         # Old images would take much memory, and a pass through the CNN each.
-        has_images = any(map(is_image, leaves(self.observation_space)))
-        reuses_batches = SURROGATES[self.surrogate].reuses_batches and not has_images
+        reuses_batches = SURROGATES[self.surrogate].reuses_batches and not has_images(self.observation_space)
         self._recent_steps = RecentSteps(WINDOW_BATCHES if reuses_batches else 1)
         self._is_solved = False
 
@@ -252,6 +265,10 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         setup = super()._setup_learn(*args, **kwargs)
         self._anchor = WeightAnchor(self._decayed_parameters())
+        self._encoded_images: States | None = None
+        self._epoch_action_term = self._action_term
+        if self.freeze_convolutions and self._action_term is not None:
+            self._epoch_action_term = ConvolvedActionTerm(self.policy, self._fitted)  # type: ignore[arg-type]
         return setup
 
     def collect_rollouts(
@@ -261,6 +278,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         self.policy.set_training_mode(False)
         rollout_buffer.reset()
         self._episode_ends = EpisodeEnds(absorbing=self.gamma < 1)
+        self._convolved: list[PyTorchObs] = []
         values = th.zeros(env.num_envs, 1, device=self.device)  # The buffer and callbacks expect some.
         if self.use_sde:
             self.policy.reset_noise(env.num_envs)
@@ -271,7 +289,10 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
                 self.policy.reset_noise(env.num_envs)
             require_finite(self._last_obs, "observation", self.num_timesteps)
             obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
-            distribution, drawn, clipped_actions = self._explore(obs_tensor)
+            if self.freeze_convolutions:
+                self._convolved.append(self.policy.convolve(obs_tensor))  # type: ignore[operator]
+            inputs = self._convolved[-1] if self.freeze_convolutions else obs_tensor
+            distribution, drawn, clipped_actions = self._explore(inputs)
             actions, log_probs = (
                 drawn.cpu().numpy().reshape(clipped_actions.shape),
                 distribution.log_prob(drawn).detach(),
@@ -307,10 +328,11 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     def _read_rollout(self) -> tuple[Scores, Transitions]:
         buffer = self.rollout_buffer
         rollout = self._episode_ends.read(buffer, self._last_obs)
+        observations = take(rollout.observations, slice(rollout.before.numel()))
         scores = Scores(
             self.policy,
-            list(self._actor.values()),
-            take(rollout.observations, slice(rollout.before.numel())),
+            list(self._learning.values()),
+            concatenate(*self._convolved) if self.freeze_convolutions else observations,
             actions_to_tensor(buffer.actions, self.policy),
             buffer.to_torch(buffer.log_probs).flatten(),
         )
@@ -336,13 +358,21 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         """Teach the ratio model, put its estimates in the window, and return the demonstrated states."""
         if self._fitted is None:
             return None
-        shown = self._states(*self._demonstrated_states())
+        shown = self._shown_states(self._fitted.n_steps)
         visited: EncodedStates = window.visited
         for _ in range(math.ceil(batch.after.numel() / TRANSITIONS_PER_RATIO_UPDATE)):
             self.ratio_model.update(visited, shown.for_ratio())
         self._log_closeness(batch.visited, shown.for_ratio())
         self._with_ratio(window.states)
         return self._with_ratio(shown)
+
+    def _shown_states(self, n_steps: int) -> States:
+        if not has_images(self.observation_space):
+            return self._states(*self._demonstrated_states())
+        if self._encoded_images is None:  # The encoder is fixed, so each passes through it once.
+            parts = map(self._demonstrated_states, row_chunks(n_steps))
+            self._encoded_images = join_states(self._states(*part) for part in parts)
+        return self._encoded_images.take(th.as_tensor(self._demonstrated_rows(), device=self.device))
 
     def _update_head(self, window: Transitions, scores: Scores) -> None:
         n_updates = math.ceil(len(scores) / TRANSITIONS_PER_HEAD_UPDATE)
@@ -373,7 +403,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
 
     def _ascend(self, steps: Steps, gradients: dict[str, Gradient]) -> None:
         clip_range = self.clip_range(self._current_progress_remaining)  # type: ignore[operator]
-        objective = SURROGATES[self.surrogate](steps, gradients, list(self._actor.values()), clip_range)
+        objective = SURROGATES[self.surrogate](steps, gradients, list(self._learning.values()), clip_range)
         self._update_learning_rate(self.policy.optimizer)
         losses, _ = self._losses(objective, self._draw_rows(steps)[:CHUNK_SIZE])
         self._log_terms({name: losses[name] for name in ("state", "action", "reward") if name in losses})
@@ -409,7 +439,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     def _losses(self, objective: Surrogate, rows: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """Return the weighted terms of the loss on a minibatch, and figures for the log."""
         observations, actions, n = take(objective.steps.observations, rows), objective.steps.actions[rows], len(rows)
-        action_term = self._action_term if self.action_coef else None
+        action_term = self._epoch_action_term if self.action_coef else None
         if action_term is not None:
             observations, actions = action_term.append_sample(observations, actions)
         distribution = self.policy.get_distribution(observations)
@@ -428,18 +458,19 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         """Return the head's estimate of the gradient of the log state distribution.
 
         :param observations: One or many, as ``predict`` takes them.
-        :return: For each parameter that actions depend on, a tensor of shape ``(n, *parameter.shape)``.
+        :return: For each parameter that actions depend on, unless frozen, a tensor of shape ``(n, *parameter.shape)``.
         """
         if not self._is_solved:
             raise ValueError("The head is solved on recent experience, so it needs one rollout first: call `learn`.")
         self.policy.set_training_mode(False)
         flat = self.head.gradient_at(self._with_ratio(self._states(self.policy.obs_to_tensor(observations)[0])))
-        parts = flat.split([parameter.numel() for parameter in self._actor.values()], 1)
-        return {name: part.unflatten(1, p.shape) for (name, p), part in zip(self._actor.items(), parts, strict=True)}
+        parts = flat.split([parameter.numel() for parameter in self._learning.values()], 1)
+        return {name: part.unflatten(1, p.shape) for (name, p), part in zip(self._learning.items(), parts, strict=True)}
 
     def _excluded_save_params(self) -> list[str]:
-        rebuilt = ["_anchor", "_window", "_recent_steps", "_episode_ends", "_is_solved"]
-        return [*super()._excluded_save_params(), *rebuilt]
+        rebuilt = ["_anchor", "_learning", "_window", "_recent_steps", "_episode_ends", "_is_solved"]
+        cached = ["_convolved", "_encoded_images", "_epoch_action_term"]
+        return [*super()._excluded_save_params(), *rebuilt, *cached]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         names, tensors = super()._get_torch_save_params()

@@ -1,6 +1,7 @@
 """What a head learns from: transitions between states, over a window of the last few batches."""
 
 from collections import deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch as th
@@ -21,6 +22,13 @@ class States(NamedTuple):
 
     def for_ratio(self, rows: Tensor | slice = slice(None)) -> EncodedStates:
         return EncodedStates(self.encoded[rows], self.terminal[rows])
+
+    def take(self, rows: Tensor) -> "States":
+        return States(*(column[rows] for column in self))
+
+
+def join_states(tables: Iterable[States]) -> States:
+    return States(*map(th.cat, zip(*tables, strict=True)))
 
 
 class Transitions(NamedTuple):
@@ -63,4 +71,4 @@ class Window:
             shifted.append(part._replace(before=part.before + offset, after=part.after + offset))
             offset += len(part.states.terminal)
         tables, *columns = zip(*shifted, strict=True)
-        return Transitions(States(*map(th.cat, zip(*tables, strict=True))), *map(th.cat, columns))
+        return Transitions(join_states(tables), *map(th.cat, columns))

@@ -1,0 +1,42 @@
+"""Learning above a CNN's convolutions, which then see a frame once and not in every epoch."""
+
+from functools import cached_property
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import Tensor, nn
+
+from sb3_sail.cloning import ActionTerm
+from sb3_sail.cnn import SmallCNN
+from sb3_sail.demonstrations.fitting import FittedDemonstrations
+from sb3_sail.observations import row_chunks, take
+from sb3_sail.policies import CONVOLVED, SailPolicy
+
+
+def convolution_parameters(policy: ActorCriticPolicy) -> set[nn.Parameter]:
+    extractor = policy.pi_features_extractor
+    if not (isinstance(policy, SailPolicy) and isinstance(extractor, SmallCNN)):
+        raise ValueError(
+            "`freeze_convolutions` needs SAIL's own CnnPolicy, with sb3_sail.cnn.SmallCNN as "
+            f"`policy_kwargs['features_extractor_class']`, not {type(policy).__name__} on {type(extractor).__name__}."
+        )
+    return set(extractor.convolutions.parameters())
+
+
+class ConvolvedActionTerm(ActionTerm):
+    """Serves demonstrated steps as ``SailPolicy.convolve`` gives them. It holds while the convolutions stay put."""
+
+    def __init__(self, policy: SailPolicy, demonstrations: FittedDemonstrations) -> None:
+        super().__init__(policy, demonstrations)
+        self._policy = policy
+
+    @cached_property
+    def _table(self) -> Tensor:
+        # Half precision keeps it smaller than the frames themselves.
+        parts = map(super()._observations, row_chunks(len(self._actions)))
+        return th.cat([self._policy.convolve(frames)[CONVOLVED].half() for frames in parts])
+
+    def _observations(self, rows: np.ndarray) -> PyTorchObs:
+        return {CONVOLVED: take(self._table, rows).float()}
