@@ -12,11 +12,14 @@ atari:
   sail:
     policy: CnnPolicy
     n_envs: 16
-    steps: 200_000
+    steps: 400_000
     algo_kwargs:
       pretrain_steps: 8000 # A CNN is far from its plateau at the default.
-      n_epochs: 2
-      batch_size: 128
+      ratio_input: motion
+      freeze_convolutions: true
+      learning_rate: "linear:3e-4"
+      anchor_decay: 0 # The clone is far from good, and must be free to change.
+      n_epochs: 4
       policy_kwargs: {features_extractor_class: "import:sb3_sail.cnn.SmallCNN"}
   replay-sail:
     policy: CnnPolicy

@@ -78,7 +78,19 @@ class TrainSettings:
         for name in ["default", *(["atari"] if self.task.is_atari else []), self.task.env_id]:
             preset = merge(preset, presets.get(name, {}).get(self.algo, {}))
         given = {name: getattr(self, name) for name in preset if getattr(self, name) is not None}
-        return replace(self, **merge(preset, given))
+        return replace(self, **merge(self._that_suits(preset), given))
+
+    def _that_suits(self, preset: dict[str, Any]) -> dict[str, Any]:
+        """The preset, less the arguments that need its own network or frame stack, if these settings have another."""
+        arguments = dict(preset.get("algo_kwargs", {}))
+        policy_kwargs = arguments.get("policy_kwargs", {})
+        chosen = merge(arguments, self.algo_kwargs).get("policy_kwargs") or {}
+        extractors = {str(kwargs.get("features_extractor_class")) for kwargs in (policy_kwargs, chosen)}
+        if len(extractors) > 1 or self.policy not in (None, preset.get("policy")):
+            arguments.pop("freeze_convolutions", None)
+        if self.task.n_stacked == 1:
+            arguments.pop("ratio_input", None)
+        return preset | {"algo_kwargs": arguments}
 
     def to_dict(self) -> dict[str, Any]:
         """The settings as plain data."""

@@ -4,6 +4,7 @@ import pytest
 from sb3_sail import SAIL, Demonstrations
 from sb3_sail.envs.atari import make_atari
 from sb3_sail.experiments.errors import UsageError
+from sb3_sail.experiments.settings import TrainSettings
 from sb3_sail.experiments.tasks import Task
 
 NOOP, FIRE = 0, 1
@@ -72,3 +73,17 @@ def test_record_train_evaluate_and_plot_share_the_pipeline(command, quick):
     command("record --model run --out again.npz")
     assert Demonstrations.load("again.npz")[0].observations.shape[1:] == (84, 84, 1)
     command("inspect run --plot pong.png")
+
+
+@pytest.mark.parametrize(
+    ("frame_stack", "arguments", "kept"),
+    [
+        (None, {"policy_kwargs": {"net_arch": [32]}}, {"ratio_input", "freeze_convolutions"}),
+        (None, {"policy_kwargs": {"features_extractor_class": "import:my_networks.Wide"}}, {"ratio_input"}),
+        (1, {}, {"freeze_convolutions"}),
+        (1, {"ratio_input": "motion"}, {"ratio_input", "freeze_convolutions"}),
+    ],
+)
+def test_the_preset_leaves_out_what_the_users_network_or_frames_cannot_do(frame_stack, arguments, kept):
+    settings = TrainSettings(Task("ALE/Pong-v5", frame_stack=frame_stack), None, algo_kwargs=arguments).with_preset()
+    assert settings.algo_kwargs.keys() & {"ratio_input", "freeze_convolutions"} == kept
