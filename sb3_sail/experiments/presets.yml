@@ -12,13 +12,14 @@ atari:
   sail:
     policy: CnnPolicy
     n_envs: 16
-    steps: 400_000
+    steps: 500_000
     algo_kwargs:
       pretrain_steps: 8000 # A CNN is far from its plateau at the default.
       ratio_input: motion
       freeze_convolutions: true
       learning_rate: "linear:3e-4"
       anchor_decay: 0 # The clone is far from good, and must be free to change.
+      action_coef: 1.0 # At the default, the policy forgets demonstrated games that it could replay.
       n_epochs: 4
       policy_kwargs: {features_extractor_class: "import:sb3_sail.cnn.SmallCNN"}
   replay-sail:
