@@ -12,7 +12,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_sail import SAIL
+from sb3_sail import SAIL, Demonstrations
 from sb3_sail.base import PRETRAIN_STEPS
 from sb3_sail.experiments.arguments import build_arguments
 from sb3_sail.experiments.settings import TrainSettings
@@ -46,7 +46,10 @@ def measure(name: str, arguments: argparse.Namespace) -> str:
     assert preset.n_envs is not None
     env = Stopwatch(preset.task.make_vec_env(preset.n_envs, seed=0))
     settings = build_arguments(preset.algo_kwargs) | {"pretrain_steps": arguments.pretrain_steps}
-    sail = SAIL(preset.policy or "MlpPolicy", env, demonstrations=arguments.demos, seed=0, device="cpu", **settings)
+    if arguments.net_arch:
+        settings["policy_kwargs"] = settings.get("policy_kwargs", {}) | {"net_arch": arguments.net_arch}
+    shown = Demonstrations.load([arguments.demos] * arguments.copies)
+    sail = SAIL(preset.policy or "MlpPolicy", env, demonstrations=shown, seed=0, device="cpu", **settings)
     sail.learn(0)
     model: Any = sail
     if name == "PPO":
@@ -72,6 +75,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--env", default="Hopper-v5")
     parser.add_argument("--demos", default="bundled:hopper")
+    parser.add_argument("--copies", type=int, default=1, help="Load the demonstrations this many times.")
+    parser.add_argument("--net-arch", type=int, nargs="+", help="The sizes of the policy's hidden layers.")
     parser.add_argument("--steps", type=int, default=100_000)
     parser.add_argument("--pretrain-steps", type=int, default=PRETRAIN_STEPS, help="Cloning is not timed.")
     arguments = parser.parse_args()
