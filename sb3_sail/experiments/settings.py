@@ -71,22 +71,26 @@ class TrainSettings:
         for name in self.algo_kwargs.keys() & RESERVED_ARGUMENTS.keys():
             raise UsageError(f"{name} is set by {RESERVED_ARGUMENTS[name]}, not by --set")
 
-    def with_preset(self) -> "TrainSettings":
-        """These settings, completed from ``presets.yml``."""
+    def with_preset(self, has_actions: bool = True) -> "TrainSettings":
+        """
+        These settings, completed from ``presets.yml``.
+
+        :param has_actions: Whether there are demonstrated actions to clone.
+        """
         presets = parse_value(files(__package__).joinpath("presets.yml").read_text(encoding="utf-8"))
         preset: dict[str, Any] = {}
         for name in ["default", *(["atari"] if self.task.is_atari else []), self.task.env_id]:
             preset = merge(preset, presets.get(name, {}).get(self.algo, {}))
         given = {name: getattr(self, name) for name in preset if getattr(self, name) is not None}
-        return replace(self, **merge(self._that_suits(preset), given))
+        return replace(self, **merge(self._that_suits(preset, has_actions), given))
 
-    def _that_suits(self, preset: dict[str, Any]) -> dict[str, Any]:
-        """The preset, less the arguments that need its own network or frame stack, if these settings have another."""
+    def _that_suits(self, preset: dict[str, Any], has_actions: bool) -> dict[str, Any]:
+        """The preset, less the arguments that need cloning, or a network or frame stack that these settings replace."""
         arguments = dict(preset.get("algo_kwargs", {}))
-        policy_kwargs = arguments.get("policy_kwargs", {})
-        chosen = merge(arguments, self.algo_kwargs).get("policy_kwargs") or {}
-        extractors = {str(kwargs.get("features_extractor_class")) for kwargs in (policy_kwargs, chosen)}
-        if len(extractors) > 1 or self.policy not in (None, preset.get("policy")):
+        chosen = merge(arguments, self.algo_kwargs)
+        extractors = {str((x.get("policy_kwargs") or {}).get("features_extractor_class")) for x in (arguments, chosen)}
+        same_network = len(extractors) == 1 and self.policy in (None, preset.get("policy"))
+        if not (same_network and has_actions and chosen.get("pretrain_steps") != 0):
             arguments.pop("freeze_convolutions", None)
         if self.task.n_stacked == 1:
             arguments.pop("ratio_input", None)

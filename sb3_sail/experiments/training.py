@@ -79,11 +79,11 @@ def train(
     """
     if out is not None:
         RunFolder(out).check_unused()
-    settings = settings.with_preset()
     demonstrations = None
     if settings.demonstrations is not None:
         demonstrations = settings.demonstrations.load()
         settings = replace(settings, demonstrations=settings.demonstrations.absolute())
+    settings = settings.with_preset(has_actions=demonstrations is not None and demonstrations.has_actions)
     with _training_env(settings, start_normalizing if settings.normalize else None) as env:
         settings = replace(settings, policy=settings.policy or default_policy(env.observation_space))
         model = _new_model(settings, env, demonstrations)

@@ -80,6 +80,7 @@ def test_record_train_evaluate_and_plot_share_the_pipeline(command, quick):
     [
         (None, {"policy_kwargs": {"net_arch": [32]}}, {"ratio_input", "freeze_convolutions"}),
         (None, {"policy_kwargs": {"features_extractor_class": "import:my_networks.Wide"}}, {"ratio_input"}),
+        (None, {"pretrain_steps": 0}, {"ratio_input"}),
         (1, {}, {"freeze_convolutions"}),
         (1, {"ratio_input": "motion"}, {"ratio_input", "freeze_convolutions"}),
     ],
@@ -87,3 +88,11 @@ def test_record_train_evaluate_and_plot_share_the_pipeline(command, quick):
 def test_the_preset_leaves_out_what_the_users_network_or_frames_cannot_do(frame_stack, arguments, kept):
     settings = TrainSettings(Task("ALE/Pong-v5", frame_stack=frame_stack), None, algo_kwargs=arguments).with_preset()
     assert settings.algo_kwargs.keys() & {"ratio_input", "freeze_convolutions"} == kept
+
+
+@pytest.mark.parametrize(("flag", "is_frozen"), [("", True), ("--states-only", False)])
+def test_convolutions_that_nothing_has_cloned_are_not_frozen(command, quick, flag, is_frozen):
+    Demonstrations.record(lambda _: 2, make_atari("ALE/Pong-v5", max_num_frames_per_episode=120), 1).save("pong.npz")
+    small = "--set pretrain_steps=1 --eval-episodes 1 --env-arg max_num_frames_per_episode=120"
+    command(f"train --env ALE/Pong-v5 --demos pong.npz {flag} --steps 0 {quick} {small} --out run")
+    assert SAIL.load("run/model.zip").freeze_convolutions == is_frozen
