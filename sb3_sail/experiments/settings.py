@@ -81,8 +81,9 @@ class TrainSettings:
         preset: dict[str, Any] = {}
         for name in ["default", *(["atari"] if self.task.is_atari else []), self.task.env_id]:
             preset = merge(preset, presets.get(name, {}).get(self.algo, {}))
+        preset = self._that_suits(preset, has_actions)
         given = {name: getattr(self, name) for name in preset if getattr(self, name) is not None}
-        return replace(self, **merge(self._that_suits(preset, has_actions), given))
+        return replace(self, **merge(preset, given))
 
     def _that_suits(self, preset: dict[str, Any], has_actions: bool) -> dict[str, Any]:
         """The preset, less the arguments that need cloning, or a network or frame stack that these settings replace."""
