@@ -89,8 +89,9 @@ def td_matrix(traces: Tensor, before: Tensor, after: Tensor, gamma: float) -> Te
     """
     assert traces.shape == before.shape == after.shape
     # One long product may add its terms in order, and the solve would magnify the rounding.
-    blocks = zip(traces.split(BLOCK_ROWS), after.sub(before, alpha=gamma).split(BLOCK_ROWS), strict=True)
-    return reduce(th.add, ((z.T @ change).cpu().double() for z, change in blocks)) / len(traces)
+    blocks = zip(*(part.split(BLOCK_ROWS) for part in (traces, before, after)), strict=True)
+    products = (z.T @ reached.sub(left, alpha=gamma) for z, left, reached in blocks)
+    return reduce(th.add, (product.cpu().double() for product in products)) / len(traces)
 
 
 def ridge_for(matrix: Tensor, n_transitions: int) -> float:
@@ -112,7 +113,7 @@ def fixed_point(inverse: Tensor, traces: Tensor, scores: Tensor) -> Tensor:
 
     :param inverse: The inverse of :func:`td_matrix`.
     """
-    return (inverse @ (traces.T @ scores).to(inverse) / len(traces)).to(traces)
+    return (inverse @ (scores.T @ traces).T.to(inverse) / len(traces)).to(traces)
 
 
 def score_weights(inverse: Tensor, traces: Tensor, queries: Tensor) -> Tensor:

@@ -269,9 +269,12 @@ class ImitationAlgorithm(BaseAlgorithm):
         return losses
 
     def _step(self, optimizer: th.optim.Optimizer, loss: Tensor) -> None:
-        """Descend on the loss plus the prior on the weights."""
         optimizer.zero_grad()
         loss.backward()
+        self._descend(optimizer)
+
+    def _descend(self, optimizer: th.optim.Optimizer) -> None:
+        """Follow the parameters' gradients, plus that of the prior on the weights."""
         if self.weight_decay and (decayed := [p for p in self._decayed_parameters() if p.grad is not None]):
             th._foreach_add_([p.grad for p in decayed], [p.detach() for p in decayed], alpha=self.weight_decay)  # type: ignore[misc]
         size = th.nn.utils.clip_grad_norm_(self._actor.values(), self.max_grad_norm, foreach=True)

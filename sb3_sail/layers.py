@@ -1,6 +1,6 @@
 """Small network parts that the policy, the ratio model and the heads share."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch as th
@@ -11,6 +11,8 @@ MIN_SPREAD = 1e-2
 MAX_DEVIATIONS = 5.0
 # A terminal flag enters a network as this many standard deviations, so that it stands out among the inputs.
 TERMINAL_INPUT = 3.0
+# A small network's activations on this many rows stay in the processor's cache.
+BLOCK_ROWS = 1024
 
 
 class _IdentityByDefault(nn.Module):
@@ -80,6 +82,11 @@ class Rescaler(_IdentityByDefault):
 
 def mlp(n_inputs: int, n_outputs: int, net_arch: Iterable[int]) -> nn.Sequential:
     return nn.Sequential(*create_mlp(n_inputs, n_outputs, list(net_arch)))
+
+
+def in_blocks(function: Callable[..., Tensor], *columns: Tensor) -> Tensor:
+    """Apply a function that treats each row alone to a long table, a block of rows at a time."""
+    return th.cat([function(*block) for block in zip(*(column.split(BLOCK_ROWS) for column in columns), strict=True)])
 
 
 def with_terminal_flag(states: Tensor, terminal: Tensor) -> Tensor:

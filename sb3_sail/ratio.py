@@ -7,7 +7,7 @@ import torch as th
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sb3_sail.layers import descend, mlp, with_terminal_flag
+from sb3_sail.layers import descend, in_blocks, mlp, with_terminal_flag
 
 BATCH_SIZE = 128
 MAX_RATIO = 5.0
@@ -60,7 +60,8 @@ class RatioModel(nn.Module):
     @th.no_grad()
     def ratio(self, states: EncodedStates) -> Tensor:
         """Return the ratio, levelling off at ``MAX_RATIO`` so that a few states cannot make up the whole gradient."""
-        ratio = MAX_RATIO * th.sigmoid(self(states) / self.temperature - self.log_mean - math.log(MAX_RATIO))
+        logits = in_blocks(self.network, self._inputs(states))[..., 0]
+        ratio = MAX_RATIO * th.sigmoid(logits / self.temperature - self.log_mean - math.log(MAX_RATIO))
         # A fall forfeits the rest of the episode, of which discounting sees only the beginning.
         return ratio - self._ending_cost * states.terminal * (1 - ratio / UNSHOWN_ENDING).relu()
 

@@ -3,7 +3,6 @@
 import inspect
 import math
 import warnings
-from collections import defaultdict
 from typing import Any, TypeVar
 
 import numpy as np
@@ -25,10 +24,12 @@ from sb3_sail.cloning import actions_to_tensor
 from sb3_sail.defaults import defaults_for
 from sb3_sail.demonstrations import Demonstrations
 from sb3_sail.frozen import ConvolvedActionTerm, convolution_parameters
+from sb3_sail.gaussian_loss import GaussianLoss
 from sb3_sail.heads import HEADS, Head, HeadContext
 from sb3_sail.heads.solvers import Gradient
 from sb3_sail.motion import require_frame_stack
 from sb3_sail.observations import CHUNK_SIZE, concatenate, has_images, require_finite, row_chunks, take
+from sb3_sail.policy_loss import PolicyLoss
 from sb3_sail.ratio import EncodedStates
 from sb3_sail.rollouts import EpisodeEnds
 from sb3_sail.scores import Scores
@@ -405,54 +406,42 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         clip_range = self.clip_range(self._current_progress_remaining)  # type: ignore[operator]
         objective = SURROGATES[self.surrogate](steps, gradients, list(self._learning.values()), clip_range)
         self._update_learning_rate(self.policy.optimizer)
-        losses, _ = self._losses(objective, self._draw_rows(steps)[:CHUNK_SIZE])
-        self._log_terms({name: losses[name] for name in ("state", "action", "reward") if name in losses})
+        loss = self._policy_loss(objective)
+        terms = loss.terms(self._draw_rows(steps)[:CHUNK_SIZE])
+        self._log_terms({name: terms[name] for name in ("state", "action", "reward") if name in terms})
 
         self.policy.set_training_mode(True)
-        history: dict[str, list[Tensor]] = defaultdict(list)
         for _ in range(self.n_epochs):
             self._n_updates += 1
-            if not self._run_epoch(objective, history):
+            if not self._run_epoch(loss):
                 break
         self.policy.set_training_mode(False)
         self.logger.record("train/clip_range", clip_range)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        for name, values in history.items():
-            self.logger.record(name, th.stack(values).mean().item())
+        for name, value in loss.figures().items():
+            self.logger.record(name, value.item())
+
+    def _policy_loss(self, objective: Surrogate) -> PolicyLoss:
+        action_term = self._epoch_action_term if self.action_coef else None
+        parts = (self.policy, objective, action_term, self.action_coef, self._regularizers)
+        if self.target_kl is None and GaussianLoss.suits(self.policy, objective):
+            return GaussianLoss(*parts, ent_coef=self.ent_coef, bounds_coef=self.bounds_coef)
+        return PolicyLoss(*parts)
 
     def _draw_rows(self, steps: Steps) -> Tensor:
         return th.randperm(len(steps.actions), device=self.device)[: self.n_steps * self.n_envs]
 
-    def _run_epoch(self, objective: Surrogate, history: dict[str, list[Tensor]]) -> bool:
+    def _run_epoch(self, loss: PolicyLoss) -> bool:
         """Pass over as many steps as a batch has, and return whether the policy is still within ``target_kl``."""
-        for rows in self._draw_rows(objective.steps).split(self.batch_size):
-            losses, figures = self._losses(objective, rows)
-            for name, value in figures.items():
-                history[name].append(value.detach())
-            if self.target_kl is not None and figures["train/approx_kl"] > 1.5 * self.target_kl:
+        optimizer = self.policy.optimizer
+        for rows in self._draw_rows(loss.objective.steps).split(self.batch_size):
+            optimizer.zero_grad()
+            loss.backward(rows)
+            if self.target_kl is not None and loss.history["train/approx_kl"][-1] > 1.5 * self.target_kl:
                 return False
-            if losses:
-                self._step(self.policy.optimizer, figures["train/loss"])
-                self._anchor.pull(self.anchor_decay * self.policy.optimizer.param_groups[0]["lr"])
+            self._descend(optimizer)
+            self._anchor.pull(self.anchor_decay * optimizer.param_groups[0]["lr"])
         return True
-
-    def _losses(self, objective: Surrogate, rows: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """Return the weighted terms of the loss on a minibatch, and figures for the log."""
-        observations, actions, n = take(objective.steps.observations, rows), objective.steps.actions[rows], len(rows)
-        action_term = self._epoch_action_term if self.action_coef else None
-        if action_term is not None:
-            observations, actions = action_term.append_sample(observations, actions)
-        distribution = self.policy.get_distribution(observations)
-        log_prob = distribution.log_prob(actions)[:n]
-
-        losses, figures = objective.evaluate(rows, log_prob)
-        figures["train/policy_gradient_loss"] = sum(losses.values(), log_prob.new_zeros(()))
-        if action_term is not None:
-            figures["sail/action_loss"] = action_term.losses(distribution, actions)[n:].mean()
-            losses["action"] = self.action_coef * figures["sail/action_loss"]
-        losses |= self._regularizers(distribution, n)
-        figures["train/loss"] = sum(losses.values(), log_prob.new_zeros(()))
-        return losses, figures
 
     def state_distribution_gradient(self, observations: np.ndarray | dict[str, np.ndarray]) -> dict[str, Tensor]:
         """Return the head's estimate of the gradient of the log state distribution.

@@ -81,10 +81,24 @@ class LeastSquaresSurrogate(Surrogate):
 
     reuses_batches = True
 
+    @property
+    def has_only_weights(self) -> bool:
+        return bool(self._weights) and not self._vectors
+
+    @cached_property
+    def _total_weights(self) -> Tensor:
+        return th.stack(list(self._weights.values())).sum(0)
+
     @cached_property
     def _stiffness(self) -> Tensor:
-        size = th.stack(list(self._weights.values())).sum(0).square().mean().sqrt()
+        size = self._total_weights.square().mean().sqrt()
         return size / (CHANGE_PER_CLIP_RANGE * max(self._clip_range, MIN_CLIP_RANGE))
+
+    def slope(self, rows: Tensor, log_prob: Tensor) -> Tensor:
+        """Return the derivative of the weighted terms' sum in each of these steps' log-likelihoods."""
+        columns = (self.steps.log_prob, self._total_weights, self.steps.importance)
+        old_log_prob, weights, importance = (column.index_select(0, rows) for column in columns)
+        return (log_prob - old_log_prob).mul_(self._stiffness).sub_(weights).mul_(importance).div_(len(rows))
 
     def _weighted_losses(self, rows: Tensor, log_change: Tensor, importance: Tensor) -> dict[str, Tensor]:
         share = importance / len(rows) * log_change

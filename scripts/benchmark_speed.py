@@ -1,14 +1,19 @@
-"""Steps a second and memory of SAIL and of SB3's PPO, with the same networks, batches and epochs, on one thread."""
+"""Steps a second and memory of SAIL and of SB3's PPO, with the same networks, batches and epochs, on one thread.
+
+The two take turns, batch by batch, so that a machine whose speed drifts treats them alike.
+"""
 
 import argparse
 import multiprocessing
 import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
+from queue import Queue
 from typing import Any
 
 import torch as th
 from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
@@ -17,6 +22,8 @@ from sb3_sail.base import PRETRAIN_STEPS
 from sb3_sail.experiments.arguments import build_arguments
 from sb3_sail.experiments.settings import TrainSettings
 from sb3_sail.experiments.tasks import Task
+
+TURN_TIMEOUT = 600  # Seconds, after which the other process must have failed.
 
 
 class Stopwatch(VecEnvWrapper):
@@ -40,7 +47,37 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6  # Linux counts in KiB.
 
 
-def measure(name: str, arguments: argparse.Namespace) -> str:
+class Turns(BaseCallback):
+    """Waits for its turn before each batch, adds up the time between, and notes the peak memory halfway."""
+
+    def __init__(self, mine: Queue, theirs: Queue, steps: int, goes_first: bool) -> None:
+        super().__init__()
+        self._mine, self._theirs, self._steps, self._goes_first = mine, theirs, steps, goes_first
+        self._start: float | None = None
+        self.seconds = self.halfway_megabytes = 0.0
+
+    def _on_rollout_start(self) -> None:
+        self._hand_over()
+        if self.num_timesteps <= self._steps / 2:
+            self.halfway_megabytes = peak_megabytes()
+        self._mine.get(timeout=TURN_TIMEOUT)
+        self._start = time.perf_counter()
+
+    def _on_step(self) -> bool:
+        return True
+
+    def _on_training_end(self) -> None:
+        self._hand_over()
+
+    def _hand_over(self) -> None:
+        if self._start is not None:
+            self.seconds += time.perf_counter() - self._start
+        # The one that goes second starts the other once it is ready.
+        if self._start is not None or not self._goes_first:
+            self._theirs.put(None)
+
+
+def measure(name: str, arguments: argparse.Namespace, mine: Queue, theirs: Queue) -> str:
     th.set_num_threads(1)
     preset = TrainSettings(Task(arguments.env), None).with_preset()
     assert preset.n_envs is not None
@@ -57,18 +94,10 @@ def measure(name: str, arguments: argparse.Namespace) -> str:
         shared = {key: getattr(sail, key) for key in ("n_steps", "batch_size", "n_epochs", "gamma", "policy_kwargs")}
         model = PPO(type(sail.policy), env, **shared, seed=0, device="cpu")
         model.policy.load_state_dict(sail.policy.state_dict())
-    peaks: list[float] = []
-
-    def watch(*_: Any) -> bool:
-        if not peaks and model.num_timesteps >= arguments.steps / 2:
-            peaks.append(peak_megabytes())
-        return True
-
-    start = time.perf_counter()
-    model.learn(arguments.steps, watch)
-    seconds = time.perf_counter() - start
-    speed = f"{model.num_timesteps / seconds:,.0f} | {env.seconds / seconds:.0%}"
-    return f"| {name} | {speed} | {peaks[0]:.0f} | {peak_megabytes():.0f} |"
+    turns = Turns(mine, theirs, arguments.steps, goes_first=name == "SAIL")
+    model.learn(arguments.steps, turns)
+    speed = f"{model.num_timesteps / turns.seconds:,.0f} | {env.seconds / turns.seconds:.0%}"
+    return f"| {name} | {speed} | {turns.halfway_megabytes:.0f} | {peak_megabytes():.0f} |"
 
 
 def main() -> None:
@@ -81,10 +110,11 @@ def main() -> None:
     parser.add_argument("--pretrain-steps", type=int, default=PRETRAIN_STEPS, help="Cloning is not timed.")
     arguments = parser.parse_args()
     print("| | steps a second | in the simulator | peak MB, halfway | peak MB, at the end |\n" + "| --- " * 5 + "|")
-    for name in ("SAIL", "PPO"):
-        # A fresh process each, since peak memory never falls.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            print(pool.submit(measure, name, arguments).result(), flush=True)
+    context = multiprocessing.get_context("spawn")
+    # A process each, since peak memory never falls.
+    with context.Manager() as manager, ProcessPoolExecutor(2, context) as pool:
+        first, second = manager.Queue(), manager.Queue()
+        print(*pool.map(measure, ("SAIL", "PPO"), [arguments] * 2, (first, second), (second, first)), sep="\n")
 
 
 if __name__ == "__main__":

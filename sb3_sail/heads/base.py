@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from sb3_sail import backward_td
 from sb3_sail.arguments import require_choice
 from sb3_sail.heads.solvers import Gradient, LeastSquaresSolver, Problem, Solver
+from sb3_sail.layers import in_blocks
 from sb3_sail.scores import Scores
 from sb3_sail.transitions import States, Transitions
 
@@ -56,24 +57,26 @@ class Head(nn.Module, ABC):
 
     def feature_scale(self, features: Tensor) -> Tensor:
         """Return what to divide each feature by, so that the ridge weighs on all alike."""
-        return features.square().mean(0).sqrt().clamp_min(1e-2)
+        squares = in_blocks(lambda block: block.square().sum(0, keepdim=True), features)
+        return (squares.sum(0) / len(features)).sqrt().clamp_min(1e-2)
 
     @th.no_grad()
     def solve(self, window: Transitions, scores: Scores, gamma: float, trace_decay: float) -> float:
         """Fit the head to the window, whose newest batch has these scores, and return the relative TD error."""
         table = self.features(window.states)
         self._scale = self.feature_scale(table)
-        table = table / self._scale
-        after = table[window.after]
+        rows = (window.before.flatten(), window.after.flatten())
+        self._before, self._after = (table.index_select(0, part).div_(self._scale) for part in rows)
+        after = self._after.unflatten(0, window.after.shape)
         traces = backward_td.backward_traces(after, window.terminal, window.done, gamma * trace_decay)
 
         self._window, self._scores, self._gamma = window, scores, gamma
-        self._before, self._after = table[window.before.flatten()], after.flatten(0, 1)
         self._continues = ~window.first.flatten()
         self._mass = backward_td.absorbing_mass(window.terminal.flatten(), gamma)
         # The fixed point is g plus a constant, and g has zero mean over the visited states.
         # `sum` adds pairwise. A matrix product may add in order, and the solve would magnify its rounding.
-        self._center = (self._mass[:, None] * self._after).sum(0) / self._mass.sum()
+        sums = in_blocks(lambda mass, block: (mass * block).sum(0, keepdim=True), self._mass[:, None], self._after)
+        self._center = sums.sum(0) / self._mass.sum()
         predecessors = self._before * self._continues[:, None]
         projected = window.projected_scores.flatten(0, 1)
         return self.solver.update(Problem(predecessors, self._after, traces.flatten(0, 1), projected, gamma), scores)
@@ -106,4 +109,5 @@ class Head(nn.Module, ABC):
         return backward_td.subtract_baseline(weights, self._before)[-(n_steps or len(self._scores)) :]
 
     def _centered_mean(self, features: Tensor, weights: Tensor) -> Tensor:
-        return weights @ (features - self._center) / len(weights)
+        sums = in_blocks(lambda part, block: part[None] @ (block - self._center), weights, features)
+        return sums.sum(0) / len(weights)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from sb3_sail import backward_td
 from sb3_sail.heads.base import Head, HeadContext
-from sb3_sail.layers import mlp, with_terminal_flag
+from sb3_sail.layers import in_blocks, mlp, with_terminal_flag
 from sb3_sail.scores import N_PROJECTIONS
 from sb3_sail.soap import Soap
 from sb3_sail.transitions import States, Transitions
@@ -43,8 +43,11 @@ class NeuralHead(Head):
         self.optimizer = Soap(self.parameters(), learning_rate)
 
     def features(self, states: States) -> Tensor:
-        hidden = self.hidden(with_terminal_flag(states.embedded, states.terminal))
         known = th.stack([th.ones_like(states.ratio), states.terminal, states.ratio], 1)
+        return in_blocks(self._features, with_terminal_flag(states.embedded, states.terminal), known)
+
+    def _features(self, inputs: Tensor, known: Tensor) -> Tensor:
+        hidden = self.hidden(inputs)
         return th.cat([known, self.output(hidden)[:, :N_FORECASTS], hidden], 1)
 
     def learn_features(self, window: Transitions, n_updates: int, gamma: float, trace_decay: float) -> None:
@@ -74,5 +77,6 @@ class NeuralHead(Head):
         ratio = window.states.ratio[window.after] * backward_td.absorbing_mass(terminal, gamma)
         reward = window.reward / window.reward.square().mean().sqrt().clamp_min(1e-8)
         gain = (1 - gamma) * th.stack([ratio, reward], -1)
-        forecast = self.output(self.hidden(inputs))[:, :N_FORECASTS][window.after] * ~terminal[..., None]
+        outputs = in_blocks(lambda block: self.output(self.hidden(block)), inputs)
+        forecast = outputs[:, :N_FORECASTS][window.after] * ~terminal[..., None]
         return backward_td.lambda_returns(gain, forecast, window.done, gamma, trace_decay)
