@@ -12,7 +12,7 @@ from torch import Tensor
 
 from sb3_sail.cloning import LIKELIHOOD_STD, MARGIN_IN_STDS, ActionUnits
 from sb3_sail.distributions import ClippedGaussian
-from sb3_sail.policies import SailPolicy
+from sb3_sail.policies import SailCnnPolicy, SailMultiInputPolicy, SailPolicy
 from sb3_sail.policy_loss import Named, PolicyLoss
 from sb3_sail.surrogate import LeastSquaresSurrogate, Surrogate
 
@@ -27,9 +27,10 @@ class GaussianLoss(PolicyLoss):
     @staticmethod
     def suits(policy: ActorCriticPolicy, objective: Surrogate) -> bool:
         # A subclass may make its distribution in another way.
-        is_plain = type(policy).__module__ == SailPolicy.__module__ and isinstance(policy.action_dist, ClippedGaussian)
+        is_own = type(policy) in (SailPolicy, SailCnnPolicy, SailMultiInputPolicy)
+        is_plain = is_own and isinstance(policy.action_dist, ClippedGaussian)
         has_slope = isinstance(objective, LeastSquaresSurrogate) and objective.has_only_weights
-        return is_plain and has_slope and policy.log_std.requires_grad
+        return is_plain and has_slope and all(parameter.requires_grad for parameter in policy.parameters())
 
     def __init__(self, *args: Any, ent_coef: float, bounds_coef: float) -> None:
         super().__init__(*args)

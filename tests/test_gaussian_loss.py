@@ -77,3 +77,10 @@ def test_autograd_keeps_every_other_case(settings, term):
     model, steps = prepared(**settings)
     objective = SURROGATES[model.surrogate](steps, {"state": Gradient(**{term: th.randn(N)})}, [], 0.2)
     assert type(model._policy_loss(objective)) is PolicyLoss
+
+
+def test_autograd_keeps_a_policy_with_frozen_noise():
+    model, steps = prepared()
+    model.policy.log_std.requires_grad_(False)
+    objective = SURROGATES["least-squares"](steps, {"state": Gradient(weights=th.randn(N))}, [], 0.2)
+    assert type(model._policy_loss(objective)) is PolicyLoss
