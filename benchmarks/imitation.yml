@@ -29,3 +29,4 @@ algorithms:
   linear-head: {set: {head: linear}}
   one-env: {n_envs: 1}
   no-state-term: {set: {state_coef: 0}}
+  long-cloning: {steps: 0, set: {pretrain_steps: 20_000}}
