@@ -5,8 +5,9 @@ Each figure is added to a table as it arrives, and a finished run is not repeate
 
 import argparse
 import csv
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -18,10 +19,12 @@ import torch as th
 from matplotlib.figure import Figure
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.utils import LinearSchedule
+from torch.nn import functional as F
 
 from sb3_sail import SAIL, Demonstrations
 from sb3_sail.envs.noise import NoisyActions
-from sb3_sail.envs.racetrack import RacetrackExpert
+from sb3_sail.envs.racetrack import SHAPE, RacetrackExpert
 from sb3_sail.envs.tabular import TabularEnv, TabularMDP
 from sb3_sail.experiments.evaluation import EVALUATION_SEED
 
@@ -29,37 +32,55 @@ COLUMNS = ("experiment", "learner", "x", "seed", "y")
 N_ENVS = 16
 PAPER: dict[str, Any] = {"head": "linear", "gamma": 1.0, "gae_lambda": 0.0}
 PAPER_HEAD = {"solver": "td", "readout": "demonstrations"}
-RACETRACK_STEPS = 50_000
-WALKER_STEPS = 250_000
+N_STEPS = 250_000
+
+Figures = dict[str, float]  # By panel. The last is named after its experiment, and marks the run as done.
 
 racetrack_expert = cache(RacetrackExpert)
 
 
-def mean_return(model: SAIL, make_env: Callable[[], gym.Env], n_episodes: int) -> float:
-    return float(np.mean(evaluate_policy(model, make_vec_env(make_env, n_episodes, EVALUATION_SEED), n_episodes)[0]))
+def one_hot_parts(observations: th.Tensor) -> th.Tensor:
+    return th.cat([F.one_hot(part, size) for part, size in zip(observations.long().T, SHAPE, strict=True)], 1)
 
 
-def racetrack(learner: str, n_demonstrations: float, seed: int, _: Path | None) -> float:
+# Chosen on seeds 100 to 103. docs/paper.md gives the reasons.
+RACETRACK_PAPER = PAPER | {
+    "head_kwargs": PAPER_HEAD | {"features": one_hot_parts},
+    "policy_kwargs": {"net_arch": [32]},
+    "pretrain_steps": 100,
+    "n_epochs": 1,
+    "learning_rate": LinearSchedule(3e-3, 1e-5, 1.0),
+    "action_coef": 1.0,
+    "ent_coef": 0.0,
+    "anchor_decay": 0.0,
+}
+
+
+def mean_return(model: SAIL, make_env: Callable[[], gym.Env], n_episodes: int, deterministic: bool = True) -> float:
+    env = make_vec_env(make_env, n_episodes, EVALUATION_SEED)
+    return float(np.mean(evaluate_policy(model, env, n_episodes, deterministic)[0]))
+
+
+def racetrack(learner: str, n_demonstrations: float, seed: int, _: Path | None) -> Figures:
     demonstrations = Demonstrations.record(racetrack_expert(), "Racetrack-v0", int(n_demonstrations), seed=1000 * seed)
-    # The paper's update stores a weight for each feature and policy parameter, so its policy is small.
-    paper = PAPER | {"head_kwargs": PAPER_HEAD, "policy_kwargs": {"net_arch": [32]}}
-    settings: dict[str, Any] = paper if learner == "paper's setting" else {}
+    settings = RACETRACK_PAPER if learner == "paper's setting" else {}
     env = make_vec_env("Racetrack-v0", N_ENVS)
     model = SAIL("MlpPolicy", env, demonstrations=demonstrations, seed=seed, **settings)
-    model.learn(0 if learner == "cloning" else RACETRACK_STEPS)
-    return mean_return(model, lambda: gym.make("Racetrack-v0"), 100)
+    model.learn(0 if learner == "cloning" else N_STEPS)
+    likeliest, sampled = (mean_return(model, lambda: gym.make("Racetrack-v0"), 100, mode) for mode in (True, False))
+    return {"racetrack-sampled": sampled, "racetrack": likeliest}
 
 
-def noisy_walker(learner: str, noise: float, seed: int, demos: Path | None) -> float:
+def noisy_walker(learner: str, noise: float, seed: int, demos: Path | None) -> Figures:
     def make_env() -> gym.Env:
         return NoisyActions(gym.make("BipedalWalker-v3"), noise)
 
     assert demos is not None
     model = SAIL("MlpPolicy", make_vec_env(make_env, N_ENVS), demonstrations=Demonstrations.load(demos)[:1], seed=seed)
-    return mean_return(model.learn(0 if learner == "cloning" else WALKER_STEPS), make_env, 20)
+    return {"walker": mean_return(model.learn(0 if learner == "cloning" else N_STEPS), make_env, 20)}
 
 
-def appendix(solver: str, steps: float, seed: int, _: Path | None) -> float:
+def appendix(solver: str, steps: float, seed: int, _: Path | None) -> Figures:
     """Return the head's relative error after one batch, under a policy that stays as it is."""
     mdp = TabularMDP.random(seed)
     model = SAIL(
@@ -78,12 +99,12 @@ def appendix(solver: str, steps: float, seed: int, _: Path | None) -> float:
     model.policy.action_net.load_state_dict({"weight": mdp.logits.T, "bias": th.zeros(mdp.logits.shape[1])})
     gradients = model.learn(1).state_distribution_gradient(np.arange(mdp.n_states))
     exact = mdp.log_distribution_gradient()
-    return float((gradients["action_net.weight"].mT.flatten(1) - exact).norm() / exact.norm())
+    return {"appendix": float((gradients["action_net.weight"].mT.flatten(1) - exact).norm() / exact.norm())}
 
 
 @dataclass(frozen=True)
 class Experiment:
-    run: Callable[[str, float, int, Path | None], float]
+    run: Callable[[str, float, int, Path | None], Figures]
     learners: tuple[str, ...]
     xs: tuple[float, ...]
     axes: dict[str, str]
@@ -109,6 +130,9 @@ EXPERIMENTS = {
         {"title": "The linear head", "xlabel": "steps", "ylabel": "relative error", "xscale": "log", "yscale": "log"},
     ),
 }
+SAMPLED = {"title": "Racetrack, sampled actions"}
+PANELS = {"racetrack-sampled": replace(EXPERIMENTS["racetrack"], axes=EXPERIMENTS["racetrack"].axes | SAMPLED)}
+PANELS |= EXPERIMENTS
 
 Results = dict[tuple[str, str, float, int], float]
 
@@ -126,16 +150,18 @@ def add_row(path: Path, *cells: Any) -> None:
 
 def plot(results: Results, path: Path) -> None:
     """Draw each learner's mean over the seeds, within their range."""
-    names = [name for name in EXPERIMENTS if any(key[0] == name for key in results)]
-    figure = Figure(figsize=(3.8 * len(names), 3), layout="constrained")
-    for name, axes in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
-        for learner in EXPERIMENTS[name].learners:
+    names = [name for name in PANELS if any(key[0] == name for key in results)]
+    n_rows, n_columns = math.ceil(len(names) / 2), min(len(names), 2)
+    figure = Figure(figsize=(4.2 * n_columns, 3 * n_rows), layout="constrained")
+    for place, name in enumerate(names, 1):
+        axes = figure.add_subplot(n_rows, n_columns, place)
+        for learner in PANELS[name].learners:
             xs = sorted({key[2] for key in results if key[:2] == (name, learner)})
             ys = [[y for key, y in results.items() if key[:3] == (name, learner, x)] for x in xs]
             axes.plot(xs, list(map(np.mean, ys)), ".-", label=learner)
             axes.fill_between(xs, list(map(min, ys)), list(map(max, ys)), alpha=0.15)
-        axes.set(**EXPERIMENTS[name].axes)
-        axes.set_xticks(EXPERIMENTS[name].xs, [f"{x:,}" for x in EXPERIMENTS[name].xs])
+        axes.set(**PANELS[name].axes)
+        axes.set_xticks(PANELS[name].xs, [f"{x:,}" for x in PANELS[name].xs])
         axes.set_xticks([], minor=True)
         axes.legend(frameon=False)
     figure.savefig(path, dpi=90)
@@ -163,9 +189,9 @@ def main() -> None:
     if arguments.walker_demos is None and any(run[0] == "walker" for run in runs):
         parser.error("`walker` needs --walker-demos. Pass that, or --experiments racetrack appendix")
     for name, learner, x, seed in runs:
-        y = EXPERIMENTS[name].run(learner, x, seed, arguments.walker_demos)
-        add_row(arguments.table, name, learner, x, seed, f"{y:.4g}")
-        print(f"{name}, {learner}, {x}, seed {seed}: {y:.4g}", flush=True)
+        for panel, y in EXPERIMENTS[name].run(learner, x, seed, arguments.walker_demos).items():
+            add_row(arguments.table, panel, learner, x, seed, f"{y:.4g}")
+            print(f"{panel}, {learner}, {x}, seed {seed}: {y:.4g}", flush=True)
     plot(read_table(arguments.table), arguments.plot)
 
 
