@@ -115,7 +115,7 @@ EXPERIMENTS = {
         racetrack,
         ("cloning", "defaults", "paper's setting"),
         (1, 2, 5, 20),
-        {"title": "Racetrack", "xlabel": "demonstrations", "ylabel": "return", "xscale": "log"},
+        {"title": "Racetrack, deterministic actions", "xlabel": "demonstrations", "ylabel": "return", "xscale": "log"},
     ),
     "walker": Experiment(
         noisy_walker,
