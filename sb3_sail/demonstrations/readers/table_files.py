@@ -15,6 +15,7 @@ from sb3_sail.demonstrations.readers.tables import split_table
 _DELIMITERS = ",;\t|"
 _LINES_SEARCHED = 50
 _ROWS_PER_CHUNK = 2**15
+_ALL_ROWS = 2**31 - 1
 
 
 def read_data_frame(frame: Any, options: ReadOptions) -> list[Episode]:
@@ -47,6 +48,8 @@ def _read_chunks(file: TextIO, header_line: int, delimiter: str, names: list[str
     pd = require("pandas", "pandas")
     has_decimal_commas = delimiter != "," and any("," in line for line in islice(file, _LINES_SEARCHED))
     file.seek(0)
+    # Older versions silently drop the surplus cells of a chunk's first row.
+    chunks_are_checked = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
     try:
         for chunk in pd.read_csv(
             file,
@@ -55,7 +58,7 @@ def _read_chunks(file: TextIO, header_line: int, delimiter: str, names: list[str
             skiprows=header_line - 1,
             skipinitialspace=True,
             skip_blank_lines=False,  # So that rows keep their line numbers.
-            chunksize=_ROWS_PER_CHUNK,
+            chunksize=_ROWS_PER_CHUNK if chunks_are_checked else _ALL_ROWS,
             low_memory=False,
         ):
             if len(chunk) and not isinstance(chunk.index, pd.RangeIndex):  # pandas took surplus cells for an index.
