@@ -13,6 +13,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import torch as th
 import yaml
 from filelock import FileLock, Timeout
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -30,7 +31,7 @@ RUN_FILE = "run.yml"
 LOCK_FILE = ".lock"
 MODEL_FILE = "model.zip"
 NORMALIZATION_FILE = "normalization.npz"
-PACKAGES = ("sb3-sail", "stable-baselines3", "torch", "gymnasium", "numpy", "mujoco", "ale-py", "box2d")
+PACKAGES = ("sb3-sail", "stable-baselines3", "gymnasium", "numpy", "mujoco", "ale-py", "box2d")
 
 
 class Checkpoint:
@@ -252,7 +253,8 @@ class RunFolder:
 
 
 def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
+    # Only torch itself names its build, such as +cu130.
+    versions = {"python": platform.python_version(), "torch": str(th.__version__)}
     for package in PACKAGES:
         with suppress(PackageNotFoundError):
             versions[package] = version(package)
