@@ -25,6 +25,7 @@ def tabular_model(mdp, n_steps=50_000, **kwargs):
         pretrain_steps=0,
         policy_kwargs={"net_arch": [], "optimizer_class": th.optim.SGD},
         seed=0,
+        device="cpu",
         **{"gamma": 1.0, "gae_lambda": 0.0, "learning_rate": 0.0, **kwargs},
     )
     return with_policy_of(mdp, model).learn(n_steps)
@@ -120,6 +121,7 @@ def test_replay_follows_the_backward_heads_gradient(episodic):
         pretrain_steps=0,
         policy_kwargs={"net_arch": [], "optimizer_class": th.optim.SGD},
         seed=0,
+        device="cpu",
         **objective,
     )
     with_policy_of(mdp, model).learn(52_000)

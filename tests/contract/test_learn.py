@@ -98,7 +98,7 @@ def test_sb3s_own_callbacks(algorithm, tmp_path):
     model = quick(algorithm).learn(1000, [evaluation, callbacks.CheckpointCallback(20, tmp_path)])
     assert model.num_timesteps == 50
     assert algorithm.load(tmp_path / "rl_model_40_steps").num_timesteps == 40
-    assert th.equal(weights(algorithm.load(tmp_path / "best_model").policy), weights(model.policy))
+    assert th.equal(weights(algorithm.load(tmp_path / "best_model", device="cpu").policy), weights(model.policy))
     assert model.learn(1000, callbacks.StopTrainingOnMaxEpisodes(3)).num_timesteps == 21
 
 

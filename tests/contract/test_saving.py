@@ -56,16 +56,17 @@ def test_a_saved_model_a_saved_policy_and_ppo_all_act_the_same(algorithm, setup,
     env, arguments = SETUPS[setup]
     model = quick(algorithm, env, **arguments).learn(STEPS)
     model.policy.save(tmp_path / "policy")
-    ppo = PPO(type(model.policy), env, n_steps=64, n_epochs=1, policy_kwargs=model.policy_kwargs, use_sde=model.use_sde)
+    alike = {"policy_kwargs": model.policy_kwargs, "use_sde": model.use_sde, "device": "cpu"}
+    ppo = PPO(type(model.policy), env, n_steps=64, n_epochs=1, **alike)
     ppo.policy.load_state_dict(model.policy.state_dict())
-    for other in (algorithm.load(saved(model)), type(model.policy).load(tmp_path / "policy"), ppo):
+    for other in (algorithm.load(saved(model), device="cpu"), type(model.policy).load(tmp_path / "policy", "cpu"), ppo):
         assert_same_actions(model, other, env.observation_space)
     assert not th.equal(weights(ppo.learn(64).policy), weights(model.policy))
 
 
 def test_it_goes_on_from_a_ppo_policy(algorithm):
     env = Noise(FAR, spaces.Box(-3, 5, (2,)))
-    ppo = PPO("MlpPolicy", env, n_steps=64, n_epochs=1).learn(64)
+    ppo = PPO("MlpPolicy", env, n_steps=64, n_epochs=1, device="cpu").learn(64)
     ppos_network = {"net_arch": [64, 64], "activation_fn": th.nn.Tanh}
     for arguments in ({"policy": type(ppo.policy)}, {"policy_kwargs": ppos_network}):
         model = quick(algorithm, env, pretrain_steps=0, **arguments)
@@ -80,9 +81,9 @@ def test_training_resumes_in_a_new_process_with_all_that_was_learned(algorithm, 
     model.demonstrations.save(tmp_path / "shown.npz")
     subprocess.run([sys.executable, "-c", RESUME, algorithm.__name__], cwd=tmp_path, check=True)
 
-    assert_same_state(algorithm.load(tmp_path / "loaded"), model)
+    assert_same_state(algorithm.load(tmp_path / "loaded", device="cpu"), model)
     learner = "head" if algorithm is SAIL else "critic"
-    resumed = algorithm.load(tmp_path / "resumed")
+    resumed = algorithm.load(tmp_path / "resumed", device="cpu")
     assert resumed.num_timesteps == 2 * STEPS
     for name in (f"{learner}.optimizer", "ratio_model.optimizer"):
         before, after = (x.get_parameters()[name]["state"][0]["step"] for x in (model, resumed))
@@ -92,7 +93,7 @@ def test_training_resumes_in_a_new_process_with_all_that_was_learned(algorithm, 
 @pytest.mark.parametrize("head_kwargs", [{}, {"solver": "td"}])
 def test_the_linear_head_comes_back_and_needs_one_rollout(head_kwargs):
     model = quick(SAIL, head="linear", head_kwargs=head_kwargs, seed=None).learn(STEPS)
-    loaded = SAIL.load(saved(model), Noise(), demonstrations=model.demonstrations)
+    loaded = SAIL.load(saved(model), Noise(), "cpu", demonstrations=model.demonstrations)
     assert_same_state(loaded, model)
     assert ("solver.omega" in loaded.head.state_dict()) == bool(head_kwargs)
     with pytest.raises(ValueError, match="needs one rollout"):

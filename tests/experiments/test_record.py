@@ -35,7 +35,7 @@ def assert_same_episodes(path, expected):
     ],
 )
 def test_any_sb3_model_is_recorded_without_naming_its_algorithm(command, toy_envs, algorithm, env_id, arguments):
-    model = algorithm("MlpPolicy", env_id, seed=0, **arguments)
+    model = algorithm("MlpPolicy", env_id, seed=0, device="cpu", **arguments)
     model.save("model")
     command(f"record --model model.zip --env {env_id} --episodes 2 --seed 4 --out out.npz")
     assert_same_episodes("out.npz", Demonstrations.record(model, env_id, 2, seed=4))
