@@ -44,7 +44,7 @@ def one_hot_parts(observations: th.Tensor) -> th.Tensor:
 
 
 # Chosen on seeds 100 to 103. docs/paper.md gives the reasons.
-RACETRACK_PAPER = PAPER | {
+RACETRACK_PAPER: dict[str, Any] = PAPER | {
     "head_kwargs": PAPER_HEAD | {"features": one_hot_parts},
     "policy_kwargs": {"net_arch": [32]},
     "pretrain_steps": 100,
