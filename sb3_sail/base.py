@@ -277,9 +277,13 @@ class ImitationAlgorithm(BaseAlgorithm):
         """Follow the parameters' gradients, plus that of the prior on the weights."""
         if self.weight_decay and (decayed := [p for p in self._decayed_parameters() if p.grad is not None]):
             th._foreach_add_([p.grad for p in decayed], [p.detach() for p in decayed], alpha=self.weight_decay)  # type: ignore[misc]
-        size = th.nn.utils.clip_grad_norm_(self._actor.values(), self.max_grad_norm, foreach=True)
-        if not size.isfinite():
+        # `clip_grad_norm_` takes seven times as long on a small network.
+        gradients = [parameter.grad for parameter in self._actor.values() if parameter.grad is not None]
+        size = float(th.stack(th._foreach_norm(gradients)).norm()) if gradients else 0.0
+        if not math.isfinite(size):
             raise FloatingPointError("The policy's gradient holds NaN or infinity. The policy was left as it was.")
+        if size > self.max_grad_norm:
+            th._foreach_mul_(gradients, self.max_grad_norm / size)
         optimizer.step()
 
     def _decayed_parameters(self) -> list[Tensor]:

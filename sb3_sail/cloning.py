@@ -60,8 +60,8 @@ class ActionTerm:
         actions = demonstrations.actions
         self._actions = actions_to_tensor(policy.scale_action(actions) if policy.squash_output else actions, policy)
 
-    def sample(self) -> tuple[PyTorchObs, Tensor]:
-        rows = random_rows(len(self._actions), BATCH_SIZE)
+    def sample(self, n_batches: int = 1) -> tuple[PyTorchObs, Tensor]:
+        rows = random_rows(len(self._actions), n_batches * BATCH_SIZE)
         return self._observations(rows), self._actions[th.as_tensor(rows, device=self._actions.device)]
 
     def _observations(self, rows: np.ndarray) -> PyTorchObs:

@@ -1,60 +1,84 @@
-"""``PolicyLoss`` in closed form, for the default policy on Box actions.
+"""``PolicyLoss`` in closed form, for the default policy on vectors and Box actions.
 
-Autograd spends longer on the loss's many small operations than on the network, so here it sees only the network.
+Autograd spends longer on the loss's many small operations than on the network.
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from torch import Tensor
 
-from sb3_sail.cloning import LIKELIHOOD_STD, MARGIN_IN_STDS, ActionUnits
+from sb3_sail.backprop import backprop_through
+from sb3_sail.cloning import BATCH_SIZE, LIKELIHOOD_STD, MARGIN_IN_STDS, ActionTerm, ActionUnits
 from sb3_sail.distributions import ClippedGaussian
-from sb3_sail.policies import SailCnnPolicy, SailMultiInputPolicy, SailPolicy
+from sb3_sail.observations import has_images
+from sb3_sail.policies import SailMultiInputPolicy, SailPolicy
 from sb3_sail.policy_loss import Named, PolicyLoss
 from sb3_sail.surrogate import LeastSquaresSurrogate, Surrogate
 
+SHOWN_BATCHES_AT_ONCE = 16
 LOG_SQRT_TAU = math.log(math.tau) / 2
 
 
 class GaussianLoss(PolicyLoss):
     """Gives the gradients and figures of ``PolicyLoss``, where ``suits`` holds. It keeps no ``history``."""
 
+    policy: SailPolicy
     objective: LeastSquaresSurrogate
 
     @staticmethod
     def suits(policy: ActorCriticPolicy, objective: Surrogate) -> bool:
         # A subclass may make its distribution in another way.
-        is_own = type(policy) in (SailPolicy, SailCnnPolicy, SailMultiInputPolicy)
+        is_own = type(policy) in (SailPolicy, SailMultiInputPolicy)
         is_plain = is_own and isinstance(policy.action_dist, ClippedGaussian)
+        flattens = type(policy.pi_features_extractor) in (FlattenExtractor, CombinedExtractor)
+        has_fixed_features = flattens and not has_images(policy.observation_space)
         has_slope = isinstance(objective, LeastSquaresSurrogate) and objective.has_only_weights
-        return is_plain and has_slope and all(parameter.requires_grad for parameter in policy.parameters())
+        return is_plain and has_fixed_features and has_slope and all(p.requires_grad for p in policy.parameters())
 
     def __init__(self, *args: Any, ent_coef: float, bounds_coef: float) -> None:
         super().__init__(*args)
-        self._ent_coef, self._bounds_coef = ent_coef, bounds_coef
+        self._ent_coef = ent_coef
         self._units = ActionUnits(self.policy)
+        self._overshoot_scale = 2 * bounds_coef / self._units.half_range.square()
+        self._action_scale = self.action_coef / LIKELIHOOD_STD**2 / BATCH_SIZE / self._units.half_range.square()
+        self._network = backprop_through([*self.policy.mlp_extractor.policy_net, self.policy.action_net])
+        self._features = self.policy.actor_features(self.objective.steps.observations)
+        self._samples = None if self.action_term is None else self._draw_samples(self.action_term)
         self._rows: list[Tensor] = []
-        self._visited: list[Tensor] = []
-        self._shown: list[Tensor] = []
+        self._visited: list[tuple[Tensor, Tensor, Tensor]] = []  # Means, the log of the noise, and actions.
+        self._shown: list[tuple[Tensor, Tensor, Tensor]] = []
 
+    def _draw_samples(self, action_term: ActionTerm) -> Iterator[tuple[Tensor, Tensor]]:
+        while True:
+            observations, actions = action_term.sample(SHOWN_BATCHES_AT_ONCE)
+            features = self.policy.actor_features(observations)
+            yield from zip(features.split(BATCH_SIZE), actions.split(BATCH_SIZE), strict=True)
+
+    @th.no_grad()
     def backward(self, rows: Tensor) -> None:
-        distribution, actions = self._minibatch(rows)
-        assert isinstance(distribution, ClippedGaussian)
-        n, mean, log_std = len(rows), distribution.distribution.mean, self.policy.log_std
-        with th.no_grad():
-            std = log_std.exp()
-            slope, log_std_slope = self._surrogate_slopes(rows, (actions[:n] - mean[:n]).div_(std), log_std)
-            slope = slope.div_(std).add_(self._overshoot_slope(mean[:n], std), alpha=self._bounds_coef)
-            if self.action_term is not None:
-                slope = th.cat([slope, self._action_slope(distribution, mean[n:], std, actions[n:])])
-            self._rows.append(rows)
-            seen = th.stack([mean, log_std.expand_as(mean), actions], 1)
-            self._visited.append(seen[:n])
-            self._shown.append(seen[n:])
-        th.autograd.backward([mean, log_std], [slope, log_std_slope.sub_(self._ent_coef)])
+        rescaler, log_std = self.policy.rescaler, self.policy.log_std.clone()
+        assert rescaler is not None
+        features, actions = self._features.index_select(0, rows), self.objective.steps.actions.index_select(0, rows)
+        if self._samples is not None:
+            shown_features, shown_actions = next(self._samples)
+            features = th.cat([features, shown_features])
+        means, std = rescaler(self._network.forward(features)), log_std.exp()
+        mean, shown_mean = means[: len(rows)], means[len(rows) :]
+
+        slope, log_std_slope = self._surrogate_slopes(rows, (actions - mean).div_(std), log_std)
+        slope = slope.div_(std).add_(self._overshoot_slope(mean, std))
+        self._rows.append(rows)
+        self._visited.append((mean, log_std.expand_as(mean), actions))
+        if self._samples is not None:
+            slope = th.cat([slope, self._action_slope(shown_mean, std, shown_actions)])
+            self._shown.append((shown_mean, log_std.expand_as(shown_mean), shown_actions))
+        self._network.backward(slope.mul_(rescaler.half_range))
+        self.policy.log_std.grad = log_std_slope.sub_(self._ent_coef)
 
     def _surrogate_slopes(self, rows: Tensor, z: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
         """Return the slopes in the means, times the noise, and in the log of the noise. ``z`` is in units of noise."""
@@ -64,16 +88,15 @@ class GaussianLoss(PolicyLoss):
         return slope[:, None] * z, slope @ squares.sub_(1)
 
     def _overshoot_slope(self, mean: Tensor, std: Tensor) -> Tensor:
-        offset, half_range = mean - self._units.center, self._units.half_range
-        reach = half_range.add(std, alpha=MARGIN_IN_STDS)
-        return (offset - offset.clamp(-reach, reach)).mul_(2 / mean.numel() / half_range.square())
+        offset, reach = mean - self._units.center, self._units.half_range.add(std, alpha=MARGIN_IN_STDS)
+        return (offset - offset.clamp(-reach, reach)).mul_(self._overshoot_scale / mean.numel())
 
-    def _action_slope(self, distribution: ClippedGaussian, mean: Tensor, std: Tensor, actions: Tensor) -> Tensor:
-        mode, mode_slope = distribution.mode_and_slope(mean, std)
-        scale = self.action_coef / LIKELIHOOD_STD**2 / len(mean) / self._units.half_range.square()
-        return (mode - actions).mul_(mode_slope).mul_(scale)
+    def _action_slope(self, mean: Tensor, std: Tensor, actions: Tensor) -> Tensor:
+        assert isinstance(self.policy.action_dist, ClippedGaussian)
+        mode, mode_slope = self.policy.action_dist.mode_and_slope(mean, std)
+        return (mode - actions).mul_(mode_slope).mul_(self._action_scale)
 
     @th.no_grad()
     def figures(self) -> Named:
-        mean, log_std, actions = th.cat(self._visited + self._shown).unbind(1)
+        mean, log_std, actions = map(th.cat, zip(*self._visited, *self._shown, strict=True))
         return self._evaluate(th.cat(self._rows), self.policy.action_dist.proba_distribution(mean, log_std), actions)[1]

@@ -75,6 +75,10 @@ class _StandardizingPolicy(BasePolicy):
             return features_extractor(self._centre_frames(obs))
         return features_extractor(self.standardizer(preprocess_obs(obs, self.observation_space, self.normalize_images)))
 
+    def actor_features(self, obs: PyTorchObs) -> Tensor:
+        """Return what the actor's own layers take."""
+        return _StandardizingPolicy.extract_features(self, obs, self.get_submodule("pi_features_extractor"))  # type: ignore[arg-type]
+
     def _centre_frames(self, frames: Tensor) -> Tensor:
         return self.standardizer.centre_frames(frames, self.normalize_images and is_image_space(self.observation_space))
 

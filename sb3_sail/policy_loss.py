@@ -35,7 +35,8 @@ class PolicyLoss:
         return self._evaluate(rows, *self._minibatch(rows))[0]
 
     def backward(self, rows: Tensor) -> None:
-        """Add the gradient of their sum to the parameters' ``grad``."""
+        """Make the gradient of their sum the parameters' ``grad``."""
+        self.policy.optimizer.zero_grad()
         losses, figures = self._evaluate(rows, *self._minibatch(rows))
         for name, value in figures.items():
             self.history[name].append(value.detach())

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch as th
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from sb3_sail.layers import descend, in_blocks, mlp, with_terminal_flag
+from sb3_sail.backprop import PerceptronBackprop
+from sb3_sail.layers import in_blocks, mlp, with_terminal_flag
 
 BATCH_SIZE = 128
 MAX_RATIO = 5.0
@@ -65,19 +65,22 @@ class RatioModel(nn.Module):
         # A fall forfeits the rest of the episode, of which discounting sees only the beginning.
         return ratio - self._ending_cost * states.terminal * (1 - ratio / UNSHOWN_ENDING).relu()
 
+    @th.no_grad()
     def update(self, visited: EncodedStates, shown: EncodedStates) -> None:
         """Take one step on a sample of each kind of state."""
         visited, shown = visited.sample(BATCH_SIZE), shown.sample(BATCH_SIZE)
         ends = [self._inputs(visited), self._inputs(shown)]
-        logits = self.network(th.cat(ends)).view(2, -1)
-        losses = F.softplus(th.stack([logits[0], -logits[1]]))
-        weights = th.where(th.stack([visited.terminal, shown.terminal]), TERMINAL_WEIGHT, 1.0)
         # Limiting the slope between the two kinds keeps the ratio informative far from the demonstrations.
-        between = th.lerp(ends[0], ends[1], th.rand_like(ends[0][:, :1])).requires_grad_()
-        (slope,) = th.autograd.grad(self.network(between).sum(), between, create_graph=True)
-        penalty = slope[:, :-1].square().sum()
-        descend(self.optimizer, ((weights * losses).sum() + self._gradient_penalty * penalty) / BATCH_SIZE)
-        self._track_moments(logits[0].detach())
+        between = th.lerp(ends[0], ends[1], th.rand_like(ends[0][:, :1]))
+        penalties = th.full_like(between[0], self._gradient_penalty / BATCH_SIZE)
+        penalties[-1] = 0  # The terminal flag is free.
+        network = PerceptronBackprop(self.network)
+        logits = network.forward(th.cat([*ends, between]))[: 2 * BATCH_SIZE].view(2, -1)
+        errors = th.cat([logits[0].sigmoid(), -(-logits[1]).sigmoid()])  # The slope of the cross-entropy.
+        weights = th.where(th.cat([visited.terminal, shown.terminal]), TERMINAL_WEIGHT, 1.0)
+        network.backward_with_penalty((weights * errors / BATCH_SIZE)[:, None], penalties)
+        self.optimizer.step()
+        self._track_moments(logits[0])
 
     def _track_moments(self, visited_logits: Tensor) -> None:
         effective_share = 1 / (visited_logits / self.temperature).softmax(0).square().sum() / BATCH_SIZE

@@ -411,6 +411,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         self._log_terms({name: terms[name] for name in ("state", "action", "reward") if name in terms})
 
         self.policy.set_training_mode(True)
+        self.policy.optimizer.zero_grad()
         for _ in range(self.n_epochs):
             self._n_updates += 1
             if not self._run_epoch(loss):
@@ -435,7 +436,6 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         """Pass over as many steps as a batch has, and return whether the policy is still within ``target_kl``."""
         optimizer = self.policy.optimizer
         for rows in self._draw_rows(loss.objective.steps).split(self.batch_size):
-            optimizer.zero_grad()
             loss.backward(rows)
             if self.target_kl is not None and loss.history["train/approx_kl"][-1] > 1.5 * self.target_kl:
                 return False

@@ -5,6 +5,9 @@ from typing import Any
 
 import torch as th
 from torch import Tensor
+from torch.optim.adam import adam
+
+from sb3_sail.backprop import product
 
 COVARIANCE_DECAY = 0.99
 STEPS_PER_REFRESH = 48
@@ -26,31 +29,44 @@ class Soap(th.optim.Adam):
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
         if closure is not None:
             raise ValueError("Soap takes no closure.")
-        parameters = [p for group in self.param_groups for p in group["params"]]
-        matrices = [p for p in parameters if p.ndim > 1 and p.grad is not None]
-        before = [(matrix.clone(), matrix.grad) for matrix in matrices]
-        for matrix in matrices:
-            state, gradient = self.state[matrix], matrix.grad.flatten(1)
-            if not state:  # Adam would make it too late for the first gradient to be turned.
-                state.update(step=th.zeros((), device=matrix.device))
-                state.update(exp_avg=th.zeros_like(matrix), exp_avg_sq=th.zeros_like(matrix))
-            _follow_gradients(state, gradient)
-            # Fused Adam takes the gradient to lie in memory as the weights do.
-            matrix.grad = th.empty_like(matrix).copy_(_turn(gradient, *_axes(state)).view_as(matrix))
-            matrix.zero_()  # Adam then leaves only its step here.
-        super().step()
-        for matrix, (weights, gradient) in zip(matrices, before, strict=True):
-            back = (None if axes is None else axes.T for axes in _axes(self.state[matrix]))
-            th.add(weights, _turn(matrix.flatten(1), *back).view_as(matrix), out=matrix)
-            matrix.grad = gradient
+        for group in self.param_groups:
+            if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
+                self._step_group(parameters, group)
+
+    def _step_group(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        states = [self.state[parameter] for parameter in parameters]
+        moved, gradients = [], []
+        for parameter, state in zip(parameters, states, strict=True):
+            if not state:
+                state.update(step=th.zeros((), device=parameter.device))
+                state.update(exp_avg=th.zeros_like(parameter), exp_avg_sq=th.zeros_like(parameter))
+            is_matrix = parameter.ndim > 1
+            gradients.append(_turned_gradient(parameter, state) if is_matrix else parameter.grad)
+            moved.append(th.zeros_like(parameter) if is_matrix else parameter)  # Adam leaves only its step in zeros.
+        means, squares, counts = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
+        settings = {name: group[name] for name in ("lr", "eps", "weight_decay", "maximize", "fused")}
+        settings["beta1"], settings["beta2"] = group["betas"]
+        adam(moved, gradients, means, squares, [], counts, amsgrad=False, **settings)
+        for parameter, state, step in zip(parameters, states, moved, strict=True):
+            if step is not parameter:
+                back = (None if axes is None else axes.T for axes in _axes(state))
+                parameter.add_(_turn(step.flatten(1), *back).view_as(parameter))
 
 
-def _axes(state: dict[str, Any]) -> list[Tensor | None]:
-    return [state.get(f"{side}_axes") for side in SIDES]
+def _turned_gradient(matrix: Any, state: dict[str, Any]) -> Tensor:
+    gradient = matrix.grad.flatten(1)
+    _follow_gradients(state, gradient)
+    turned = _turn(gradient, *_axes(state)).view_as(matrix)
+    # Fused Adam takes the gradient to lie in memory as the weights do.
+    return turned if turned.stride() == matrix.stride() else th.empty_like(matrix).copy_(turned)
+
+
+def _axes(state: dict[str, Any]) -> tuple[Tensor | None, Tensor | None]:
+    return state.get("rows_axes"), state.get("columns_axes")
 
 
 def _turn(matrix: Tensor, rows: Tensor | None, columns: Tensor | None) -> Tensor:
-    matrix = matrix if rows is None else rows.T @ matrix
+    matrix = matrix if rows is None else product(rows.T, matrix)
     return matrix if columns is None else matrix @ columns
 
 
@@ -60,7 +76,7 @@ def _follow_gradients(state: dict[str, Any], gradient: Tensor) -> None:
     is_due = step % STEPS_PER_REFRESH == 0 or step in (1, 3, 7, 15)
     changes: list[Tensor | None] = [None, None]
     for index, (side, factor) in enumerate(zip(SIDES, (gradient, gradient.T), strict=True)):
-        if len(factor) > MAX_SIDE:
+        if factor.shape[0] > MAX_SIDE:
             continue
         if f"{side}_axes" not in state:
             state[f"{side}_axes"] = th.eye(len(factor), dtype=factor.dtype, device=factor.device)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.torch_layers import FlattenExtractor
 
 from sb3_sail import SAIL, Demonstrations
 from sb3_sail.gaussian_loss import GaussianLoss
@@ -17,6 +18,7 @@ from sb3_sail.surrogate import SURROGATES
 N = 60
 # Off centre, narrow, and of no width.
 ACTIONS = spaces.Box(np.float32([-1, 2, -0.1, 0.5]), np.float32([1, 7, 0.1, 0.5]), seed=0)
+NETWORKS = [{"activation_fn": th.nn.ELU}, {"net_arch": []}, {"share_features_extractor": False}]
 
 
 class Still(gym.Env):
@@ -40,14 +42,17 @@ def prepared(policy="MlpPolicy", **settings):
 
 def gradients_and_figures(loss):
     th.manual_seed(1)
-    loss.policy.zero_grad()
+    gradients = []
     for rows in th.randperm(N).split(N // 3):
         loss.backward(rows)
-    return {name: p.grad for name, p in loss.policy.named_parameters() if p.grad is not None}, loss.figures()
+        gradients.append({name: p.grad for name, p in loss.policy.named_parameters() if p.grad is not None})
+    return gradients, loss.figures()
 
 
 @pytest.mark.parametrize("bounded", [True, False])
-@pytest.mark.parametrize("settings", [{}, {"ent_coef": 0.3}, {"action_coef": 0}])
+@pytest.mark.parametrize(
+    "settings", [{}, {"ent_coef": 0.3}, {"action_coef": 0}, *({"policy_kwargs": kwargs} for kwargs in NETWORKS)]
+)
 def test_it_gives_autograds_gradients_and_figures(settings, bounded):
     model, steps = prepared(**settings)
     model.policy.rescaler.bounded.fill_(bounded)
@@ -63,10 +68,15 @@ class OwnPolicy(SailPolicy):
     pass
 
 
+class OwnExtractor(FlattenExtractor):
+    pass
+
+
 @pytest.mark.parametrize(
     ("settings", "term"),
     [
         ({"policy": OwnPolicy}, "weights"),
+        ({"policy_kwargs": {"features_extractor_class": OwnExtractor}}, "weights"),
         ({"use_sde": True}, "weights"),
         ({"surrogate": "clipped"}, "weights"),
         ({"target_kl": 0.1}, "weights"),

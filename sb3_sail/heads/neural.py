@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 import torch as th
-from torch import Tensor
+from torch import Tensor, nn
 
 from sb3_sail import backward_td
+from sb3_sail.backprop import backprop_through
 from sb3_sail.heads.base import Head, HeadContext
 from sb3_sail.layers import in_blocks, mlp, with_terminal_flag
 from sb3_sail.scores import N_PROJECTIONS
@@ -38,8 +39,8 @@ class NeuralHead(Head):
         learning_rate: float = 1e-3,
     ) -> None:
         super().__init__(context, readout)
-        network = mlp(context.n_inputs + 1, N_FORECASTS + N_PROJECTIONS, net_arch)
-        self.hidden, self.output = network[:-1], network[-1]
+        *hidden, output = mlp(context.n_inputs + 1, N_FORECASTS + N_PROJECTIONS, net_arch)
+        self.hidden, self.output = nn.Sequential(*hidden), output
         self.optimizer = Soap(self.parameters(), learning_rate)
 
     def features(self, states: States) -> Tensor:
@@ -50,6 +51,7 @@ class NeuralHead(Head):
         hidden = self.hidden(inputs)
         return th.cat([known, self.output(hidden)[:, :N_FORECASTS], hidden], 1)
 
+    @th.no_grad()
     def learn_features(self, window: Transitions, n_updates: int, gamma: float, trace_decay: float) -> None:
         gamma, trace_decay = min(gamma, MAX_GAMMA), max(trace_decay, MIN_TRACE_DECAY)
         inputs = with_terminal_flag(window.states.embedded, window.states.terminal)
@@ -59,19 +61,16 @@ class NeuralHead(Head):
         state_rows = th.cat([window.before.flatten()[rows], window.after.flatten()[paired]], 1)
         scores = PROJECTION_SCALE * window.projected_scores.flatten(0, 1)[paired]
         carries = gamma * ~window.first.flatten()[paired][..., None]
+        network = backprop_through([*self.hidden, self.output])
+        slope = inputs.new_zeros(BATCH_SIZE + N_PAIRS, N_FORECASTS + N_PROJECTIONS)  # Of the two squared errors.
         for states, forecast, score, carry in zip(state_rows, to_come[rows], scores, carries, strict=True):
-            outputs = self.output(self.hidden(inputs.index_select(0, states)))
-            # Setting the two squared errors' gradients by hand spares autograd a dozen small nodes.
-            with th.no_grad():
-                slope = th.zeros_like(outputs)
-                slope[:BATCH_SIZE, :N_FORECASTS] = (outputs[:BATCH_SIZE, :N_FORECASTS] - forecast) * (2 / BATCH_SIZE)
-                target = score.addcmul(carry, outputs[:N_PAIRS, N_FORECASTS:])
-                slope[BATCH_SIZE:, N_FORECASTS:] = (outputs[BATCH_SIZE:, N_FORECASTS:] - target) * (2 / target.numel())
-            self.optimizer.zero_grad()
-            outputs.backward(slope)
+            outputs = network.forward(inputs.index_select(0, states))
+            slope[:BATCH_SIZE, :N_FORECASTS] = (outputs[:BATCH_SIZE, :N_FORECASTS] - forecast) * (2 / BATCH_SIZE)
+            target = score.addcmul(carry, outputs[:N_PAIRS, N_FORECASTS:])
+            slope[BATCH_SIZE:, N_FORECASTS:] = (outputs[BATCH_SIZE:, N_FORECASTS:] - target) * (2 / target.numel())
+            network.backward(slope)
             self.optimizer.step()
 
-    @th.no_grad()
     def _forecast_targets(self, window: Transitions, inputs: Tensor, gamma: float, trace_decay: float) -> Tensor:
         terminal = window.terminal
         ratio = window.states.ratio[window.after] * backward_td.absorbing_mass(terminal, gamma)
