@@ -223,16 +223,13 @@ class ImitationAlgorithm(BaseAlgorithm):
         self.logger.record("sail/action_loss", loss.item())
         self.logger.dump(self.num_timesteps)
 
-    @th.no_grad()
-    def _explore(self, observations: PyTorchObs) -> tuple[Distribution, Tensor, np.ndarray]:
-        """Return the policy's distribution, actions drawn from it, and those as the environment takes them."""
-        distribution = self.policy.get_distribution(observations)
-        drawn = distribution.sample()
+    def _for_environment(self, drawn: Tensor) -> np.ndarray:
+        """Return actions drawn from the policy's distribution as the environment takes them."""
         actions = drawn.cpu().numpy().reshape(-1, *self.action_space.shape)  # type: ignore[misc]
         if isinstance(self.action_space, spaces.Box):
             actions = self.policy.unscale_action(actions) if self.policy.squash_output else actions
             actions = actions.clip(self.action_space.low, self.action_space.high)
-        return distribution, drawn, actions
+        return actions
 
     def _scale_noise(self) -> None:
         """Follow ``noise_scale``, on top of what the noise has learned. A learning rate of 0 freezes the policy."""

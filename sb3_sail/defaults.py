@@ -1,5 +1,6 @@
 """The defaults of ``SAIL`` that depend on what is demonstrated."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from gymnasium import spaces
@@ -9,6 +10,8 @@ from torch import nn
 
 from sb3_sail.demonstrations import Demonstrations
 
+TRANSITIONS_PER_HEAD_UPDATE = 40
+
 
 class Defaults(NamedTuple):
     surrogate: str
@@ -17,14 +20,22 @@ class Defaults(NamedTuple):
     ratio_settings: dict[str, float]
     learning_rate: Schedule = LinearSchedule(1e-3, 1e-5, 1.0)
     transitions_per_batch: int = 2048
+    transitions_per_head_update: int = TRANSITIONS_PER_HEAD_UPDATE
+    neural_head_kwargs: Mapping[str, float] = {}
     ent_coef: float = 0.0
     anchor_decay: float = 0.0
     activation_fn: type[nn.Module] | None = None  # At None, the policy's own.
 
 
 # A smoother ratio rates a wrong gait nearly as high as the right one.
+# With weight decay and less momentum the head can take long steps, and forecasts better from far fewer updates.
 WITH_BOX_ACTIONS = Defaults(
-    "least-squares", 0.99, 1.0, {"gradient_penalty": 0.03, "ending_cost": 1.5, "effective_share": 0.5}
+    "least-squares",
+    0.99,
+    1.0,
+    {"gradient_penalty": 0.03, "ending_cost": 1.5, "effective_share": 0.5},
+    transitions_per_head_update=100,
+    neural_head_kwargs={"learning_rate": 2.5e-3, "weight_decay": 0.15, "momentum": 0.5},
 )
 # With nothing to clone, the policy must find the gait. Under little noise, a sharp ratio or a dear fall it settles for
 # standing still, or for the first few steps. It also does so far more often under least squares than under clipping.

@@ -3,42 +3,31 @@
 Autograd spends longer on the loss's many small operations than on the network.
 """
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from torch import Tensor
 
-from sb3_sail.backprop import backprop_through
 from sb3_sail.cloning import BATCH_SIZE, LIKELIHOOD_STD, MARGIN_IN_STDS, ActionTerm, ActionUnits
 from sb3_sail.distributions import ClippedGaussian
-from sb3_sail.observations import has_images
-from sb3_sail.policies import SailMultiInputPolicy, SailPolicy
+from sb3_sail.plain_actor import PlainActor, gaussian_log_prob
 from sb3_sail.policy_loss import Named, PolicyLoss
 from sb3_sail.surrogate import LeastSquaresSurrogate, Surrogate
 
 SHOWN_BATCHES_AT_ONCE = 16
-LOG_SQRT_TAU = math.log(math.tau) / 2
 
 
 class GaussianLoss(PolicyLoss):
     """Gives the gradients and figures of ``PolicyLoss``, where ``suits`` holds. It keeps no ``history``."""
 
-    policy: SailPolicy
     objective: LeastSquaresSurrogate
 
     @staticmethod
     def suits(policy: ActorCriticPolicy, objective: Surrogate) -> bool:
-        # A subclass may make its distribution in another way.
-        is_own = type(policy) in (SailPolicy, SailMultiInputPolicy)
-        is_plain = is_own and isinstance(policy.action_dist, ClippedGaussian)
-        flattens = type(policy.pi_features_extractor) in (FlattenExtractor, CombinedExtractor)
-        has_fixed_features = flattens and not has_images(policy.observation_space)
         has_slope = isinstance(objective, LeastSquaresSurrogate) and objective.has_only_weights
-        return is_plain and has_fixed_features and has_slope and all(p.requires_grad for p in policy.parameters())
+        return has_slope and PlainActor.suits(policy) and all(p.requires_grad for p in policy.parameters())
 
     def __init__(self, *args: Any, ent_coef: float, bounds_coef: float) -> None:
         super().__init__(*args)
@@ -46,28 +35,21 @@ class GaussianLoss(PolicyLoss):
         self._units = ActionUnits(self.policy)
         self._overshoot_scale = 2 * bounds_coef / self._units.half_range.square()
         self._action_scale = self.action_coef / LIKELIHOOD_STD**2 / BATCH_SIZE / self._units.half_range.square()
-        self._network = backprop_through([*self.policy.mlp_extractor.policy_net, self.policy.action_net])
-        self._features = self.policy.actor_features(self.objective.steps.observations)
-        self._samples = None if self.action_term is None else self._draw_samples(self.action_term)
+        self._actor = PlainActor(self.policy)
+        self._features = self._actor.features(self.objective.steps.observations)
+        self._samples = None if self.action_term is None else _shown_batches(self.action_term, self._actor)
         self._rows: list[Tensor] = []
         self._visited: list[tuple[Tensor, Tensor, Tensor]] = []  # Means, the log of the noise, and actions.
         self._shown: list[tuple[Tensor, Tensor, Tensor]] = []
 
-    def _draw_samples(self, action_term: ActionTerm) -> Iterator[tuple[Tensor, Tensor]]:
-        while True:
-            observations, actions = action_term.sample(SHOWN_BATCHES_AT_ONCE)
-            features = self.policy.actor_features(observations)
-            yield from zip(features.split(BATCH_SIZE), actions.split(BATCH_SIZE), strict=True)
-
     @th.no_grad()
     def backward(self, rows: Tensor) -> None:
-        rescaler, log_std = self.policy.rescaler, self.policy.log_std.clone()
-        assert rescaler is not None
+        log_std = self.policy.log_std.clone()
         features, actions = self._features.index_select(0, rows), self.objective.steps.actions.index_select(0, rows)
         if self._samples is not None:
             shown_features, shown_actions = next(self._samples)
             features = th.cat([features, shown_features])
-        means, std = rescaler(self._network.forward(features)), log_std.exp()
+        means, std = self._actor.means(features), log_std.exp()
         mean, shown_mean = means[: len(rows)], means[len(rows) :]
 
         slope, log_std_slope = self._surrogate_slopes(rows, (actions - mean).div_(std), log_std)
@@ -77,14 +59,12 @@ class GaussianLoss(PolicyLoss):
         if self._samples is not None:
             slope = th.cat([slope, self._action_slope(shown_mean, std, shown_actions)])
             self._shown.append((shown_mean, log_std.expand_as(shown_mean), shown_actions))
-        self._network.backward(slope.mul_(rescaler.half_range))
-        self.policy.log_std.grad = log_std_slope.sub_(self._ent_coef)
+        self._actor.backward(slope, log_std_slope.sub_(self._ent_coef))
 
     def _surrogate_slopes(self, rows: Tensor, z: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
         """Return the slopes in the means, times the noise, and in the log of the noise. ``z`` is in units of noise."""
         squares = z.square()
-        log_prob = th.add(-LOG_SQRT_TAU - log_std, squares, alpha=-0.5).sum(1)
-        slope = self.objective.slope(rows, log_prob)
+        slope = self.objective.slope(rows, gaussian_log_prob(squares, log_std))
         return slope[:, None] * z, slope @ squares.sub_(1)
 
     def _overshoot_slope(self, mean: Tensor, std: Tensor) -> Tensor:
@@ -100,3 +80,10 @@ class GaussianLoss(PolicyLoss):
     def figures(self) -> Named:
         mean, log_std, actions = map(th.cat, zip(*self._visited, *self._shown, strict=True))
         return self._evaluate(th.cat(self._rows), self.policy.action_dist.proba_distribution(mean, log_std), actions)[1]
+
+
+def _shown_batches(action_term: ActionTerm, actor: PlainActor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yield samples of demonstrated steps, as features and actions."""
+    while True:
+        observations, actions = action_term.sample(SHOWN_BATCHES_AT_ONCE)
+        yield from zip(actor.features(observations).split(BATCH_SIZE), actions.split(BATCH_SIZE), strict=True)

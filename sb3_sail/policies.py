@@ -67,6 +67,7 @@ class _StandardizingPolicy(BasePolicy):
     """Sits below ``ActorCriticPolicy``, where every one of its paths to the features passes."""
 
     standardizer: ObservationStandardizer
+    pi_features_extractor: BaseFeaturesExtractor
 
     def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> Tensor:
         if isinstance(features_extractor, SmallCNN):
@@ -77,7 +78,7 @@ class _StandardizingPolicy(BasePolicy):
 
     def actor_features(self, obs: PyTorchObs) -> Tensor:
         """Return what the actor's own layers take."""
-        return _StandardizingPolicy.extract_features(self, obs, self.get_submodule("pi_features_extractor"))  # type: ignore[arg-type]
+        return _StandardizingPolicy.extract_features(self, obs, self.pi_features_extractor)
 
     def _centre_frames(self, frames: Tensor) -> Tensor:
         return self.standardizer.centre_frames(frames, self.normalize_images and is_image_space(self.observation_space))

@@ -241,7 +241,9 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
     ) -> tuple[np.ndarray, np.ndarray]:
         require_finite(self._last_obs, "observation", self.num_timesteps)
         # No warm-up with uniform actions: the cloned policy finds far better states.
-        *_, actions = self._explore(to_tensors(self._last_obs, self.observation_space, self.device))
+        with th.no_grad():
+            distribution = self.policy.get_distribution(to_tensors(self._last_obs, self.observation_space, self.device))
+            actions = self._for_environment(distribution.sample())
         if not isinstance(self.action_space, spaces.Box):
             return actions, actions
         low, high = self.action_space.low, self.action_space.high

@@ -21,14 +21,15 @@ from sb3_sail.anchor import WeightAnchor
 from sb3_sail.arguments import require_choice, require_count, require_range
 from sb3_sail.base import AVERAGE_LAST, PRETRAIN_STEPS, WEIGHT_DECAY, ImitationAlgorithm
 from sb3_sail.cloning import actions_to_tensor
-from sb3_sail.defaults import defaults_for
+from sb3_sail.defaults import TRANSITIONS_PER_HEAD_UPDATE, defaults_for
 from sb3_sail.demonstrations import Demonstrations
 from sb3_sail.frozen import ConvolvedActionTerm, convolution_parameters
 from sb3_sail.gaussian_loss import GaussianLoss
-from sb3_sail.heads import HEADS, Head, HeadContext
+from sb3_sail.heads import HEADS, Head, HeadContext, NeuralHead
 from sb3_sail.heads.solvers import Gradient
 from sb3_sail.motion import require_frame_stack
 from sb3_sail.observations import CHUNK_SIZE, concatenate, has_images, require_finite, row_chunks, take
+from sb3_sail.plain_actor import PlainActor
 from sb3_sail.policy_loss import PolicyLoss
 from sb3_sail.ratio import EncodedStates
 from sb3_sail.rollouts import EpisodeEnds
@@ -40,7 +41,6 @@ from sb3_sail.transitions import WINDOW_BATCHES, States, Transitions, Window, jo
 SelfSAIL = TypeVar("SelfSAIL", bound="SAIL")
 
 TRANSITIONS_PER_RATIO_UPDATE = 128
-TRANSITIONS_PER_HEAD_UPDATE = 40
 
 
 class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
@@ -200,7 +200,9 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         self.freeze_convolutions = freeze_convolutions
         self.head_type = head
         self.head_kwargs = head_kwargs or {}
+        self._neural_head_kwargs: dict[str, Any] = dict(defaults.neural_head_kwargs)
         self._transitions_per_batch = defaults.transitions_per_batch
+        self._transitions_per_head_update = defaults.transitions_per_head_update
         self._default_n_steps: int | None = None
         if _init_setup_model:
             self._setup_model()
@@ -241,7 +243,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         self._learning = {name: parameter for name, parameter in self._actor.items() if parameter not in frozen}
         n_parameters = sum(parameter.numel() for parameter in self._learning.values())
         context = HeadContext(self.observation_space, self.encoder.n_features, n_parameters, self.device)
-        self.head = self._head_class(context, **self.head_kwargs).to(self.device)
+        default_kwargs = self._neural_head_kwargs if self._head_class is NeuralHead else {}
+        self.head = self._head_class(context, **default_kwargs | self.head_kwargs).to(self.device)
         self._window = Window()
         # Old images would take much memory, and a pass through the CNN each.
         reuses_batches = SURROGATES[self.surrogate].reuses_batches and not has_images(self.observation_space)
@@ -284,20 +287,17 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         if self.use_sde:
             self.policy.reset_noise(env.num_envs)
         callback.on_rollout_start()
+        draw = PlainActor(self.policy).draw if PlainActor.suits(self.policy) else self._draw
 
         for n_steps in range(n_rollout_steps):
             if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
                 self.policy.reset_noise(env.num_envs)
             require_finite(self._last_obs, "observation", self.num_timesteps)
             obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
-            if self.freeze_convolutions:
-                self._convolved.append(self.policy.convolve(obs_tensor))  # type: ignore[operator]
-            inputs = self._convolved[-1] if self.freeze_convolutions else obs_tensor
-            distribution, drawn, clipped_actions = self._explore(inputs)
-            actions, log_probs = (
-                drawn.cpu().numpy().reshape(clipped_actions.shape),
-                distribution.log_prob(drawn).detach(),
-            )
+            with th.no_grad():
+                drawn, log_probs = draw(obs_tensor)
+            clipped_actions = self._for_environment(drawn)
+            actions = drawn.cpu().numpy().reshape(clipped_actions.shape)
             new_obs, rewards, dones, infos = env.step(clipped_actions)
             self.num_timesteps += env.num_envs
 
@@ -314,6 +314,14 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         callback.update_locals(locals())
         callback.on_rollout_end()
         return True
+
+    def _draw(self, observations: PyTorchObs) -> tuple[Tensor, Tensor]:
+        if self.freeze_convolutions:
+            observations = self.policy.convolve(observations)  # type: ignore[operator]
+            self._convolved.append(observations)
+        distribution = self.policy.get_distribution(observations)
+        drawn = distribution.sample()
+        return drawn, distribution.log_prob(drawn)
 
     def train(self) -> None:
         """One iteration on the rollout just collected."""
@@ -376,7 +384,9 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         return self._encoded_images.take(th.as_tensor(self._demonstrated_rows(), device=self.device))
 
     def _update_head(self, window: Transitions, scores: Scores) -> None:
-        n_updates = math.ceil(len(scores) / TRANSITIONS_PER_HEAD_UPDATE)
+        # Only the default head gets the settings that make up for fewer updates.
+        pace = self._transitions_per_head_update if self._head_class is NeuralHead else TRANSITIONS_PER_HEAD_UPDATE
+        n_updates = math.ceil(len(scores) / pace)
         self.head.learn_features(window, n_updates, self.gamma, self.gae_lambda)
         self.logger.record("sail/td_error", self.head.solve(window, scores, self.gamma, self.gae_lambda))
         self._is_solved = True

@@ -8,7 +8,8 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
-from sb3_sail.observations import CHUNK_SIZE, example, take
+from sb3_sail.layers import BLOCK_ROWS
+from sb3_sail.observations import CHUNK_SIZE, example, has_images, take
 
 N_PROJECTIONS = 4
 # A batched backward pass holds this many copies of the activations' gradients.
@@ -68,13 +69,14 @@ class Scores:
             return seen[1]
 
         parts = []
+        chunk_size = CHUNK_SIZE if has_images(self.policy.observation_space) else BLOCK_ROWS
         with self.policy.action_net.register_forward_hook(cut_graph):
-            for start in range(0, len(self), CHUNK_SIZE):
-                ratio = self.likelihood_ratio(slice(start, start + CHUNK_SIZE))
+            for start in range(0, len(self), chunk_size):
+                ratio = self.likelihood_ratio(slice(start, start + chunk_size))
                 latent, output = seen
                 (slope,) = th.autograd.grad(ratio.sum(), output)
                 shape = (N_PROJECTIONS, output.shape[1], latent.shape[1])
                 directions = th.randn(shape, generator=th.Generator().manual_seed(0), device="cpu").to(latent)
-                parts.append(th.einsum("na,nl,kal->nk", slope, latent, directions))
+                parts.append(((latent @ directions.flatten(0, 1).T).unflatten(1, shape[:2]) * slope[:, None]).sum(2))
         projected = th.cat(parts)
         return projected / projected.square().mean(0).sqrt().clamp_min(1e-8)

@@ -22,8 +22,8 @@ class Soap(th.optim.Adam):
     Its state is Adam's plus the axes, which start as the identity. So it goes on from a state that Adam saved.
     """
 
-    def __init__(self, params: Iterable[Tensor], lr: float) -> None:
-        super().__init__(params, lr, betas=(0.9, COVARIANCE_DECAY), fused=True)
+    def __init__(self, params: Iterable[Tensor], lr: float, momentum: float = 0.9) -> None:
+        super().__init__(params, lr, betas=(float(momentum), COVARIANCE_DECAY), fused=True)
 
     @th.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]

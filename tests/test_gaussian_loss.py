@@ -10,6 +10,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from sb3_sail import SAIL, Demonstrations
 from sb3_sail.gaussian_loss import GaussianLoss
 from sb3_sail.heads.solvers import Gradient
+from sb3_sail.plain_actor import PlainActor
 from sb3_sail.policies import SailPolicy
 from sb3_sail.policy_loss import PolicyLoss
 from sb3_sail.steps import Steps
@@ -94,3 +95,16 @@ def test_autograd_keeps_a_policy_with_frozen_noise():
     model.policy.log_std.requires_grad_(False)
     objective = SURROGATES["least-squares"](steps, {"state": Gradient(weights=th.randn(N))}, [], 0.2)
     assert type(model._policy_loss(objective)) is PolicyLoss
+
+
+@pytest.mark.parametrize("policy_kwargs", [{}, *NETWORKS])
+def test_actions_are_drawn_as_the_policys_own_distribution_draws_them(policy_kwargs):
+    model, steps = prepared(policy_kwargs=policy_kwargs)
+    model.policy.fit_inputs(3 * steps.observations + 1)
+    model.policy.log_std.data += th.randn(4)
+    with th.no_grad():
+        th.manual_seed(1)
+        actions, log_prob = PlainActor(model.policy).draw(steps.observations)
+        th.manual_seed(1)
+        expected_actions, _, expected_log_prob = model.policy(steps.observations)
+    th.testing.assert_close((actions, log_prob), (expected_actions, expected_log_prob), rtol=1e-4, atol=1e-4)

@@ -1,11 +1,13 @@
 """The default head: a network whose output layer is solved, never stored."""
 
+import math
 from collections.abc import Sequence
 
 import torch as th
 from torch import Tensor, nn
 
 from sb3_sail import backward_td
+from sb3_sail.arguments import require_range
 from sb3_sail.backprop import backprop_through
 from sb3_sail.heads.base import Head, HeadContext
 from sb3_sail.layers import in_blocks, mlp, with_terminal_flag
@@ -29,6 +31,8 @@ class NeuralHead(Head):
 
     :param net_arch: The sizes of the hidden layers.
     :param learning_rate: The step size of those layers.
+    :param weight_decay: As AdamW's. It makes those layers forget what only held for an earlier policy.
+    :param momentum: Adam's first decay rate. Around a periodic gait, TD diverges if this and the step are both high.
     """
 
     def __init__(
@@ -37,11 +41,16 @@ class NeuralHead(Head):
         readout: str = "ratio",
         net_arch: Sequence[int] = (128, 128),
         learning_rate: float = 1e-3,
+        weight_decay: float = 0.0,
+        momentum: float = 0.9,
     ) -> None:
         super().__init__(context, readout)
+        require_range("head_kwargs['weight_decay']", weight_decay, 0)
+        require_range("head_kwargs['momentum']", momentum, 0, 0.999)
+        self._weight_decay = weight_decay
         *hidden, output = mlp(context.n_inputs + 1, N_FORECASTS + N_PROJECTIONS, net_arch)
         self.hidden, self.output = nn.Sequential(*hidden), output
-        self.optimizer = Soap(self.parameters(), learning_rate)
+        self.optimizer = Soap(self.parameters(), learning_rate, momentum)
 
     def features(self, states: States) -> Tensor:
         known = th.stack([th.ones_like(states.ratio), states.terminal, states.ratio], 1)
@@ -70,6 +79,8 @@ class NeuralHead(Head):
             slope[BATCH_SIZE:, N_FORECASTS:] = (outputs[BATCH_SIZE:, N_FORECASTS:] - target) * (2 / target.numel())
             network.backward(slope)
             self.optimizer.step()
+        kept = math.exp(-n_updates * self._weight_decay * self.optimizer.param_groups[0]["lr"])
+        th._foreach_mul_(list(self.parameters()), kept)
 
     def _forecast_targets(self, window: Transitions, inputs: Tensor, gamma: float, trace_decay: float) -> Tensor:
         terminal = window.terminal

@@ -236,6 +236,8 @@ def test_a_bad_argument_is_named(algorithm, name, value):
         (SAIL, {"head": "transformer"}, "`head` must be one of 'mlp', 'linear'"),
         (SAIL, {"head_kwargs": {"solver": "td"}}, "`head_kwargs` do not suit NeuralHead"),
         (SAIL, {"head_kwargs": {"readout": "mean"}}, "readout"),
+        (SAIL, {"head_kwargs": {"weight_decay": -1}}, "weight_decay.*must"),
+        (SAIL, {"head_kwargs": {"momentum": 1}}, "momentum.*must"),
         (SAIL, {"head": "linear", "head_kwargs": {"solver": "newton"}}, "solver"),
         (SAIL, {"head": "linear", "head_kwargs": {"features": lambda _: th.ones(5)}}, "features.*shape"),
         (SAIL, {"anchor_decay": -1}, "`anchor_decay` must"),

@@ -242,3 +242,16 @@ def test_a_model_moves_between_devices(algorithm, tmp_path):
         model.learn(STEPS).save(tmp_path / "model")
         model = algorithm.load(tmp_path / "model", model.env, device, demonstrations=demonstrations)
         assert learns(model) and model.policy.device.type == device
+
+
+@pytest.mark.parametrize("limit", [1e-3, 1e3])
+def test_the_gradient_is_clipped_as_torch_clips_it(algorithm, limit):
+    model = quick(algorithm, max_grad_norm=limit).learn(0)
+    parameters = list(model._actor.values())
+    copies = [parameter.detach().clone() for parameter in parameters]
+    for parameter, copy in zip(parameters, copies, strict=True):
+        copy.grad = th.randn_like(copy)
+        parameter.grad = copy.grad.clone()
+    th.nn.utils.clip_grad_norm_(copies, limit)
+    model._descend(model.policy.optimizer)
+    th.testing.assert_close([p.grad for p in parameters], [copy.grad for copy in copies], rtol=1e-4, atol=0)
