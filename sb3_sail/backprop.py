@@ -17,7 +17,7 @@ ACTIVATIONS: dict[type[nn.Module], tuple[Callable[[Tensor], Tensor], Callable[[T
 }
 
 
-class Backprop:
+class AutogradBackprop:
     """Runs any modules, one after another, through autograd."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
@@ -35,7 +35,7 @@ class Backprop:
         self._outputs.backward(slope)
 
 
-class PerceptronBackprop(Backprop):
+class PerceptronBackprop:
     """The same for linear layers with one kind of activation between them. Call it with gradients off."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
@@ -49,7 +49,7 @@ class PerceptronBackprop(Backprop):
         layers = [layer for layer in modules[::2] if type(layer) is nn.Linear and layer.bias is not None]
         alternates = len(modules) == 2 * len(layers) - 1 and len(kinds) <= 1 and kinds <= ACTIVATIONS.keys()
         all_learn = all(parameter.requires_grad for layer in layers for parameter in layer.parameters())
-        return alternates and all_learn and not any(map(_has_hooks, modules))
+        return alternates and all_learn and not any(map(has_hooks, modules))
 
     def forward(self, inputs: Tensor) -> Tensor:
         self._inputs, self._sums = [inputs], []
@@ -88,10 +88,10 @@ class PerceptronBackprop(Backprop):
             weight.grad, bias.grad = product(slope.T, inputs), slope[:n_biased_rows].sum(0)
 
 
-def backprop_through(modules: Iterable[nn.Module]) -> Backprop:
+def backprop_through(modules: Iterable[nn.Module]) -> AutogradBackprop | PerceptronBackprop:
     """Return the faster of the two that gives these modules' gradients."""
     modules = list(modules)
-    return PerceptronBackprop(modules) if PerceptronBackprop.suits(modules) else Backprop(modules)
+    return PerceptronBackprop(modules) if PerceptronBackprop.suits(modules) else AutogradBackprop(modules)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -99,5 +99,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     return left @ right if left.shape[0] <= right.shape[1] else (right.T @ left.T).T.contiguous()
 
 
-def _has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks or module._forward_hooks or module._backward_hooks)
+def has_hooks(network: nn.Module) -> bool:
+    """Whether any of its modules or parameters has a hook, which only an ordinary pass would call."""
+    on_modules = any(m._forward_pre_hooks or m._forward_hooks or m._backward_hooks for m in network.modules())
+    return on_modules or any(parameter._backward_hooks for parameter in network.parameters())

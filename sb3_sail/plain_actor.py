@@ -9,7 +9,7 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
-from sb3_sail.backprop import backprop_through
+from sb3_sail.backprop import backprop_through, has_hooks
 from sb3_sail.distributions import ClippedGaussian
 from sb3_sail.observations import has_images
 from sb3_sail.policies import SailMultiInputPolicy, SailPolicy
@@ -22,8 +22,8 @@ class PlainActor:
 
     @staticmethod
     def suits(policy: ActorCriticPolicy) -> bool:
-        # A subclass may make its distribution in another way.
-        is_own = type(policy) in (SailPolicy, SailMultiInputPolicy)
+        # A subclass or a hook may make the distribution, or its gradient, in another way.
+        is_own = type(policy) in (SailPolicy, SailMultiInputPolicy) and not has_hooks(policy)
         flattens = type(policy.pi_features_extractor) in (FlattenExtractor, CombinedExtractor)
         has_fixed_features = flattens and not has_images(policy.observation_space)
         return is_own and has_fixed_features and isinstance(policy.action_dist, ClippedGaussian)

@@ -15,6 +15,7 @@ from sb3_sail.policies import SailPolicy
 from sb3_sail.policy_loss import PolicyLoss
 from sb3_sail.steps import Steps
 from sb3_sail.surrogate import SURROGATES
+from tests.toys import STEPS, VECTOR, Noise, quick
 
 N = 60
 # Off centre, narrow, and of no width.
@@ -88,6 +89,16 @@ def test_autograd_keeps_every_other_case(settings, term):
     model, steps = prepared(**settings)
     objective = SURROGATES[model.surrogate](steps, {"state": Gradient(**{term: th.randn(N)})}, [], 0.2)
     assert type(model._policy_loss(objective)) is PolicyLoss
+
+
+@pytest.mark.parametrize("name", ["log_std", "action_net.weight"])
+def test_a_hook_that_masks_a_gradient_holds(name):
+    model = quick(SAIL, Noise(VECTOR, spaces.Box(-1, 1, (2,)))).learn(0)
+    parameter = model.policy.get_parameter(name)
+    parameter.register_hook(th.zeros_like)
+    before, bias = parameter.detach().clone(), model.policy.action_net.bias.detach().clone()
+    model.learn(STEPS)
+    assert th.equal(parameter, before) and not th.equal(model.policy.action_net.bias, bias)
 
 
 def test_autograd_keeps_a_policy_with_frozen_noise():
