@@ -24,8 +24,9 @@ from sb3_sail.cloning import ActionTerm, ActionUnits
 from sb3_sail.demonstrations import Demonstrations
 from sb3_sail.demonstrations.fitting import FittedDemonstrations
 from sb3_sail.encoder import StateEncoder
+from sb3_sail.frozen import ConvolvedActionTerm
 from sb3_sail.observations import has_images, random_rows, to_tensors
-from sb3_sail.policies import SailCnnPolicy, SailMultiInputPolicy, SailPolicy
+from sb3_sail.policies import SailCnnPolicy, SailMultiInputPolicy, SailPolicy, sees_sprites
 from sb3_sail.ratio import EncodedStates, RatioModel, demonstration_distance
 from sb3_sail.scores import actor_parameters
 from sb3_sail.soap import Soap
@@ -205,14 +206,20 @@ class ImitationAlgorithm(BaseAlgorithm):
         if isinstance(self.policy, SailPolicy):
             self.policy.fit_inputs(self._demonstrated_states()[0])
 
+    def _action_term_for(self, convolved: bool) -> ActionTerm | None:
+        if convolved and self._action_term is not None:
+            return ConvolvedActionTerm(self.policy, self._fitted)  # type: ignore[arg-type]
+        return self._action_term
+
     def _clone(self, progress_bar: bool) -> None:
-        if self._action_term is None:
+        action_term = self._action_term_for(convolved=sees_sprites(self.policy))
+        if action_term is None:
             return
         self.policy.set_training_mode(True)
         optimizer = th.optim.Adam(self._actor.values(), PRETRAIN_LEARNING_RATE, fused=True)
         average = WeightAverage(list(self._actor.values())) if has_images(self.observation_space) else None
         for step in trange(1, 1 + self.pretrain_steps, desc="Cloning", disable=not progress_bar):
-            loss = self._action_term.loss(self.policy)
+            loss = action_term.loss(self.policy)
             # The weight sets the balance with the prior, as it will later. Zero would leave nothing to clone with.
             self._step(optimizer, (self.action_coef or ACTION_COEF) * loss)
             if average is not None and step > (1 - PRETRAIN_AVERAGE_LAST) * self.pretrain_steps:

@@ -9,6 +9,7 @@ from stable_baselines3.common.utils import LinearSchedule
 from torch import nn
 
 from sb3_sail.demonstrations import Demonstrations
+from sb3_sail.sprites import SpriteFeatures
 
 TRANSITIONS_PER_HEAD_UPDATE = 40
 
@@ -54,10 +55,22 @@ DISCRETE_CLONE = OTHERWISE._replace(
     anchor_decay=15.0,  # Without it, a clone that is already good drifts towards the quirks of one episode.
     activation_fn=nn.Tanh,
 )
+# These features are cheap to keep, so least squares has its eight batches. A smooth ratio misses a ball that slips by,
+# and under a low ceiling the policy avoids what the demonstrations lack more than it chases their quirks.
+SPRITE_CLONE = DISCRETE_CLONE._replace(
+    surrogate="least-squares",
+    ratio_settings={"gradient_penalty": 0.1, "ending_cost": 0.0, "ceiling": 1.5},
+    ent_coef=0.04,
+    anchor_decay=0.0,
+)
 
 
 def defaults_for(
-    demonstrations: Demonstrations | None, action_space: spaces.Space | None, pretrain_steps: int, has_reward: bool
+    demonstrations: Demonstrations | None,
+    action_space: spaces.Space | None,
+    pretrain_steps: int,
+    has_reward: bool,
+    extractor: type | None = None,
 ) -> Defaults:
     if demonstrations is None:
         return OTHERWISE
@@ -65,4 +78,6 @@ def defaults_for(
         return OTHERWISE if pretrain_steps == 0 else FROM_SCRATCH
     if isinstance(action_space, spaces.Box):
         return WITH_BOX_ACTIONS
-    return OTHERWISE if pretrain_steps == 0 or has_reward else DISCRETE_CLONE
+    if pretrain_steps == 0 or has_reward:
+        return OTHERWISE
+    return SPRITE_CLONE if extractor is SpriteFeatures else DISCRETE_CLONE

@@ -1,7 +1,7 @@
 """The vectors in which the ratio model, the heads and the critic see observations."""
 
 from copy import deepcopy
-from typing import Any
+from typing import Any, cast
 
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
@@ -13,7 +13,8 @@ from sb3_sail.cnn import SmallCNN
 from sb3_sail.layers import Standardizer
 from sb3_sail.motion import N_MOTION_FEATURES, motion
 from sb3_sail.observations import chunks, example, has_images
-from sb3_sail.policies import ObservationStandardizer
+from sb3_sail.policies import ObservationStandardizer, sees_sprites
+from sb3_sail.sprites import SpriteFeatures
 
 
 def _policy_features(policy: ActorCriticPolicy) -> nn.Sequential:
@@ -36,18 +37,23 @@ class StateEncoder(nn.Module):
         self.space = policy.observation_space
         self.normalize_images = policy.normalize_images
         self.with_motion = with_motion
+        self.is_policys_own = sees_sprites(policy) and not with_motion  # They are fixed and standardised already.
         self.extractor = None
         if has_images(self.space):
             self.extractor = deepcopy(_policy_features(policy)).requires_grad_(False).eval()
         self.n_features = self._flatten(example(self.space, policy.device)).shape[1]
         self.n_ratio_inputs = N_MOTION_FEATURES if with_motion else self.n_features
+        if self.is_policys_own:
+            # A policy can please a ratio that sees its paddle at once, and then never learns what takes longer.
+            self.n_ratio_inputs = cast(SpriteFeatures, policy.pi_features_extractor).n_roaming
         self.standardizer = Standardizer((self.n_features,))
         self.register_buffer("fitted", th.tensor(False))
 
     def fit(self, policy: ActorCriticPolicy, observations: PyTorchObs) -> None:
         if self.extractor is not None:
             self.extractor.load_state_dict(_policy_features(policy).state_dict())
-        self.standardizer.fit(self._flatten(observations))
+        if not self.is_policys_own:
+            self.standardizer.fit(self._flatten(observations))
         self.fitted.fill_(True)
 
     def forward(self, observations: PyTorchObs) -> Tensor:

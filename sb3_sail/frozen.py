@@ -1,4 +1,4 @@
-"""Learning above a CNN's convolutions, which then see a frame once and not in every epoch."""
+"""Learning above fixed convolutions, which then see a frame once and not in every epoch."""
 
 from functools import cached_property
 
@@ -12,10 +12,12 @@ from sb3_sail.cloning import ActionTerm
 from sb3_sail.cnn import SmallCNN
 from sb3_sail.demonstrations.fitting import FittedDemonstrations
 from sb3_sail.observations import row_chunks, take
-from sb3_sail.policies import CONVOLVED, SailPolicy
+from sb3_sail.policies import CONVOLVED, SailPolicy, sees_sprites
 
 
 def convolution_parameters(policy: ActorCriticPolicy) -> set[nn.Parameter]:
+    if sees_sprites(policy):
+        return set()
     extractor = policy.pi_features_extractor
     if not (isinstance(policy, SailPolicy) and isinstance(extractor, SmallCNN)):
         raise ValueError(

@@ -4,14 +4,14 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.nn import functional as F
 
-from sb3_sail.observations import is_image
+from sb3_sail.observations import is_frame_stack
 
 GRID = 14
 N_MOTION_FEATURES = GRID * GRID
 
 
 def require_frame_stack(space: spaces.Space) -> None:
-    if not (is_image(space) and space.shape and space.shape[0] > 1):
+    if not is_frame_stack(space):
         raise ValueError(f'`ratio_input="motion"` needs grey frames stacked as channels (VecFrameStack), not {space}.')
 
 

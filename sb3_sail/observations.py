@@ -69,6 +69,11 @@ def is_image(space: spaces.Space) -> bool:
     return is_image_space(space, normalized_image=True)
 
 
+def is_frame_stack(space: spaces.Space) -> bool:
+    """Whether the space's channels can be read as frames. Nothing tells them from the colours of one frame."""
+    return bool(is_image(space) and space.shape and space.shape[0] > 1)
+
+
 def has_images(space: spaces.Space) -> bool:
     return any(map(is_image, leaves(space)))
 

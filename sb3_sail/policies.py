@@ -26,6 +26,7 @@ from sb3_sail.cnn import SmallCNN
 from sb3_sail.distributions import ClippedGaussian, unchecked
 from sb3_sail.layers import Rescaler, Standardizer
 from sb3_sail.observations import chunks, is_finite, is_image
+from sb3_sail.sprites import SpriteFeatures
 
 # Exploration noise, as a share of half the action range.
 ACTION_STD = 0.2
@@ -74,20 +75,30 @@ class _StandardizingPolicy(BasePolicy):
             if isinstance(obs, dict):
                 return features_extractor.linear(obs[CONVOLVED])
             return features_extractor(self._centre_frames(obs))
+        if isinstance(features_extractor, SpriteFeatures):  # It removes the background itself.
+            if isinstance(obs, dict):
+                return obs[CONVOLVED]
+            frames = obs.contiguous().float()  # `preprocess_obs` makes one more copy, in a slower layout.
+            return features_extractor(frames.div_(255) if self._divides_by_255 else frames)
         return features_extractor(self.standardizer(preprocess_obs(obs, self.observation_space, self.normalize_images)))
 
     def actor_features(self, obs: PyTorchObs) -> Tensor:
         """Return what the actor's own layers take."""
         return _StandardizingPolicy.extract_features(self, obs, self.pi_features_extractor)
 
+    @property
+    def _divides_by_255(self) -> bool:
+        return self.normalize_images and is_image_space(self.observation_space)
+
     def _centre_frames(self, frames: Tensor) -> Tensor:
-        return self.standardizer.centre_frames(frames, self.normalize_images and is_image_space(self.observation_space))
+        return self.standardizer.centre_frames(frames, self._divides_by_255)
 
 
 class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
     """``MlpPolicy``. It takes every argument of SB3's ``ActorCriticPolicy``; those below differ.
 
-    :param net_arch: By default two layers of 128 units, two of 64 after ``SmallCNN``, and none after ``NatureCNN``.
+    :param net_arch: By default two layers of 128 units, two of 64 after ``SmallCNN``, none after ``NatureCNN``,
+        and 256 and 128 after ``SpriteFeatures``.
     :param activation_fn: By default SiLU: a smooth policy, cloned from one episode, falls far less often.
     :param ortho_init: By default off: cloning generalises better from PyTorch's smaller initial weights.
     :param log_std_init: By default, noise of 0.2 of half the action range.
@@ -112,7 +123,7 @@ class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
     ) -> None:
         extractor = kwargs.setdefault("features_extractor_class", self.default_extractor)
         if net_arch is None and extractor not in (NatureCNN, SmallCNN):
-            net_arch = [128, 128]
+            net_arch = [256, 128] if extractor is SpriteFeatures else [128, 128]
         if kwargs.get("optimizer_class", th.optim.Adam) is th.optim.Adam and kwargs.get("optimizer_kwargs") is None:
             kwargs["optimizer_kwargs"] = {"fused": True}
         default_log_std = math.log(SDE_STD if kwargs.get("use_sde") else ACTION_STD)
@@ -141,13 +152,17 @@ class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
                 self.log_std.data += (half_range if self.log_std.shape[-1] > 1 else half_range.mean()).log()
 
     def fit_inputs(self, observations: PyTorchObs) -> None:
-        """Standardise the inputs on these observations."""
-        if self.standardize_inputs:
-            self.standardizer.fit(preprocess_obs(observations, self.observation_space, self.normalize_images))
+        """Standardise the inputs on these observations, or fit ``SpriteFeatures`` to them."""
+        parts: list[SpriteFeatures | ObservationStandardizer]
+        parts = [module for module in self.children() if isinstance(module, SpriteFeatures)]
+        for part in parts or ([self.standardizer] if self.standardize_inputs else []):
+            part.fit(preprocess_obs(observations, self.observation_space, self.normalize_images))  # type: ignore[arg-type]
 
     @th.no_grad()
     def convolve(self, frames: PyTorchObs) -> dict[str, Tensor]:
-        """Pass frames through ``SmallCNN``'s convolutions. ``get_distribution`` takes the result in their place."""
+        """Apply ``SmallCNN``'s convolutions or ``SpriteFeatures``. ``get_distribution`` takes this for the frames."""
+        if sees_sprites(self):
+            return {CONVOLVED: th.cat([self.actor_features(part) for part in chunks(frames)])}
         convolutions = self.pi_features_extractor.get_submodule("convolutions")
         return {CONVOLVED: th.cat([convolutions(self._centre_frames(part)) for part in chunks(frames)])}  # type: ignore[arg-type]
 
@@ -180,6 +195,11 @@ class SailMultiInputPolicy(SailPolicy):
     """``MultiInputPolicy``: :class:`SailPolicy` on SB3's ``CombinedExtractor``."""
 
     default_extractor = CombinedExtractor
+
+
+def sees_sprites(policy: BasePolicy) -> bool:
+    """Whether a policy's features never change with learning. Those of a subclass of ``SpriteFeatures`` might."""
+    return isinstance(policy, SailPolicy) and type(policy.pi_features_extractor) is SpriteFeatures
 
 
 def action_bounds(policy: BasePolicy) -> tuple[Tensor, Tensor]:

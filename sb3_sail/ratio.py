@@ -34,17 +34,23 @@ class RatioModel(nn.Module):
     :param gradient_penalty: The higher, the smoother the logit.
     :param ending_cost: How far below zero ``ratio`` goes at an ending that the demonstrations do not show.
     :param effective_share: The ratio is flattened until its effective sample size is this share of the visited states.
+    :param ceiling: If given, the ratio is cut off here, and does not level off at ``MAX_RATIO``.
     """
 
     temperature: Tensor
     log_mean: Tensor
 
     def __init__(
-        self, n_inputs: int, gradient_penalty: float, ending_cost: float, effective_share: float = 0.35
+        self,
+        n_inputs: int,
+        gradient_penalty: float,
+        ending_cost: float,
+        effective_share: float = 0.35,
+        ceiling: float | None = None,
     ) -> None:
         super().__init__()
         self._gradient_penalty, self._ending_cost = gradient_penalty, ending_cost
-        self._n_inputs, self._effective_share = n_inputs, effective_share
+        self._n_inputs, self._effective_share, self._ceiling = n_inputs, effective_share, ceiling
         self.register_buffer("temperature", th.tensor(1.0))
         self.register_buffer("log_mean", th.tensor(0.0))
         self.network = mlp(n_inputs + 1, 1, (128, 128))
@@ -60,8 +66,11 @@ class RatioModel(nn.Module):
     @th.no_grad()
     def ratio(self, states: EncodedStates) -> Tensor:
         """Return the ratio, levelling off at ``MAX_RATIO`` so that a few states cannot make up the whole gradient."""
-        logits = in_blocks(self.network, self._inputs(states))[..., 0]
-        ratio = MAX_RATIO * th.sigmoid(logits / self.temperature - self.log_mean - math.log(MAX_RATIO))
+        logits = in_blocks(self.network, self._inputs(states))[..., 0] / self.temperature - self.log_mean
+        if self._ceiling is None:
+            ratio = MAX_RATIO * th.sigmoid(logits - math.log(MAX_RATIO))
+        else:
+            ratio = logits.exp().clamp(max=self._ceiling)
         # A fall forfeits the rest of the episode, of which discounting sees only the beginning.
         return ratio - self._ending_cost * states.terminal * (1 - ratio / UNSHOWN_ENDING).relu()
 

@@ -23,13 +23,14 @@ from sb3_sail.base import AVERAGE_LAST, PRETRAIN_STEPS, WEIGHT_DECAY, ImitationA
 from sb3_sail.cloning import actions_to_tensor
 from sb3_sail.defaults import TRANSITIONS_PER_HEAD_UPDATE, defaults_for
 from sb3_sail.demonstrations import Demonstrations
-from sb3_sail.frozen import ConvolvedActionTerm, convolution_parameters
+from sb3_sail.frozen import convolution_parameters
 from sb3_sail.gaussian_loss import GaussianLoss
 from sb3_sail.heads import HEADS, Head, HeadContext, NeuralHead
 from sb3_sail.heads.solvers import Gradient
 from sb3_sail.motion import require_frame_stack
 from sb3_sail.observations import CHUNK_SIZE, concatenate, has_images, require_finite, row_chunks, take
 from sb3_sail.plain_actor import PlainActor
+from sb3_sail.policies import CONVOLVED, sees_sprites
 from sb3_sail.policy_loss import PolicyLoss
 from sb3_sail.ratio import EncodedStates
 from sb3_sail.rollouts import EpisodeEnds
@@ -172,7 +173,9 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         )
         if unused := [name for name, v in (("vf_coef", vf_coef), ("clip_range_vf", clip_range_vf)) if v is not None]:
             warnings.warn(f"SAIL has no value function, so setting {' or '.join(unused)} has no effect.", stacklevel=2)
-        defaults = defaults_for(demonstrations, getattr(self, "action_space", None), pretrain_steps, bool(reward_coef))
+        action_space = getattr(self, "action_space", None)
+        extractor = self.policy_kwargs.get("features_extractor_class")
+        defaults = defaults_for(demonstrations, action_space, pretrain_steps, bool(reward_coef), extractor)
         self.learning_rate = defaults.learning_rate if learning_rate is None else learning_rate
         self.gamma = defaults.gamma if gamma is None else gamma
         self.ent_coef = defaults.ent_coef if ent_coef is None else ent_coef
@@ -233,6 +236,10 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     def _head_class(self) -> type[Head]:
         return HEADS[self.head_type] if isinstance(self.head_type, str) else self.head_type
 
+    @property
+    def _convolves_once(self) -> bool:
+        return self.freeze_convolutions or sees_sprites(self.policy)
+
     def _setup_model(self) -> None:
         # Also after `load`, which may bring another number of environments.
         if self.env is not None and self.n_steps == self._default_n_steps:
@@ -247,7 +254,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         self.head = self._head_class(context, **default_kwargs | self.head_kwargs).to(self.device)
         self._window = Window()
         # Old images would take much memory, and a pass through the CNN each.
-        reuses_batches = SURROGATES[self.surrogate].reuses_batches and not has_images(self.observation_space)
+        keeps_images = has_images(self.observation_space) and not sees_sprites(self.policy)
+        reuses_batches = SURROGATES[self.surrogate].reuses_batches and not keeps_images
         self._recent_steps = RecentSteps(WINDOW_BATCHES if reuses_batches else 1)
         self._is_solved = False
 
@@ -270,9 +278,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         setup = super()._setup_learn(*args, **kwargs)
         self._anchor = WeightAnchor(self._decayed_parameters())
         self._encoded_images: States | None = None
-        self._epoch_action_term = self._action_term
-        if self.freeze_convolutions and self._action_term is not None:
-            self._epoch_action_term = ConvolvedActionTerm(self.policy, self._fitted)  # type: ignore[arg-type]
+        self._epoch_action_term = self._action_term_for(self._convolves_once)
         return setup
 
     def collect_rollouts(
@@ -316,7 +322,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         return True
 
     def _draw(self, observations: PyTorchObs) -> tuple[Tensor, Tensor]:
-        if self.freeze_convolutions:
+        if self._convolves_once:
             observations = self.policy.convolve(observations)  # type: ignore[operator]
             self._convolved.append(observations)
         distribution = self.policy.get_distribution(observations)
@@ -341,19 +347,25 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         scores = Scores(
             self.policy,
             list(self._learning.values()),
-            concatenate(*self._convolved) if self.freeze_convolutions else observations,
+            concatenate(*self._convolved) if self._convolves_once else observations,
             actions_to_tensor(buffer.actions, self.policy),
             buffer.to_torch(buffer.log_probs).flatten(),
         )
         rewards = buffer.rewards if self.reward_coef else np.zeros_like(buffer.rewards)
         require_finite(rewards, "reward", self.num_timesteps)
         self._fit_encoder(rollout.observations)
-        states = self._states(rollout.observations, rollout.terminal)
+        encoded = None
+        if self.encoder.is_policys_own:  # Then the steps' features are known already.
+            rest = self.policy.convolve(take(rollout.observations, slice(len(scores), None)))  # type: ignore[operator]
+            encoded = concatenate(scores.observations, rest)[CONVOLVED]  # type: ignore[index]
+        states = self._states(rollout.observations, rollout.terminal, encoded)
         projected = scores.projections().unflatten(0, rollout.before.shape)
         return scores, Transitions(states, *rollout[2:], buffer.to_torch(rewards), projected)
 
-    def _states(self, observations: PyTorchObs, terminal: Tensor | None = None) -> States:
-        encoded = self.encoder(observations)
+    def _states(
+        self, observations: PyTorchObs, terminal: Tensor | None = None, encoded: Tensor | None = None
+    ) -> States:
+        encoded = self.encoder(observations) if encoded is None else encoded
         if terminal is None:
             terminal = encoded.new_zeros(len(encoded), dtype=th.bool)
         return States(encoded, self.head.embed(observations, encoded), terminal, encoded.new_ones(len(encoded)))

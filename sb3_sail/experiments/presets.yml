@@ -1,4 +1,4 @@
-# Settings by task, then by algorithm. `default` applies first, then `atari` for any Atari game, then an entry
+# Settings by task, then by algorithm. `default` applies first, then one entry for any Atari game, then an entry
 # named after the environment id, then the command line. Keys are those of TrainSettings.
 default:
   sail:
@@ -8,6 +8,17 @@ default:
     n_envs: 8
     steps: 100_000
 
+atari-sprites:
+  sail:
+    policy: CnnPolicy
+    steps: 500_000
+    algo_kwargs:
+      pretrain_steps: 3000
+      action_coef: 0.3
+      n_epochs: 4
+      policy_kwargs: {features_extractor_class: "import:sb3_sail.sprites.SpriteFeatures"}
+
+# In its place, where there is no frame stack or nothing to clone, or the flags ask for a learned CNN.
 atari:
   sail:
     policy: CnnPolicy

@@ -23,6 +23,7 @@ RESERVED_ARGUMENTS = {
     "device": "--device",
     "tensorboard_log": "--out",
 }
+SPRITE_FEATURES = "import:sb3_sail.sprites.SpriteFeatures"
 
 
 @dataclass(frozen=True)
@@ -79,11 +80,21 @@ class TrainSettings:
         """
         presets = parse_value(files(__package__).joinpath("presets.yml").read_text(encoding="utf-8"))
         preset: dict[str, Any] = {}
-        for name in ["default", *(["atari"] if self.task.is_atari else []), self.task.env_id]:
+        atari = "atari-sprites" if self._suits_sprites(has_actions) else "atari"
+        for name in ["default", *([atari] if self.task.is_atari else []), self.task.env_id]:
             preset = merge(preset, presets.get(name, {}).get(self.algo, {}))
         preset = self._that_suits(preset, has_actions)
         given = {name: getattr(self, name) for name in preset if getattr(self, name) is not None}
         return replace(self, **merge(preset, given))
+
+    def _suits_sprites(self, has_actions: bool) -> bool:
+        """Whether there is a frame stack to clone from with no reward, and nothing that asks for a learned CNN."""
+        given = self.algo_kwargs
+        extractor = (given.get("policy_kwargs") or {}).get("features_extractor_class")
+        clones = has_actions and given.get("pretrain_steps") != 0 and not given.get("reward_coef")
+        wants_cnn = extractor is not None or bool(given.keys() & {"ratio_input", "freeze_convolutions"})
+        is_default = self.algo == "sail" and self.policy in (None, "CnnPolicy")
+        return is_default and clones and self.task.n_stacked > 1 and (extractor == SPRITE_FEATURES or not wants_cnn)
 
     def _that_suits(self, preset: dict[str, Any], has_actions: bool) -> dict[str, Any]:
         """The preset, less the arguments that need cloning, or a network or frame stack that these settings replace."""

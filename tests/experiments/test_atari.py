@@ -7,6 +7,7 @@ from sb3_sail.experiments.errors import UsageError
 from sb3_sail.experiments.settings import TrainSettings
 from sb3_sail.experiments.tasks import Task
 
+SMALL_CNN = "import:sb3_sail.cnn.SmallCNN"
 NOOP, FIRE = 0, 1
 
 
@@ -78,7 +79,7 @@ def test_record_train_evaluate_and_plot_share_the_pipeline(command, quick):
 @pytest.mark.parametrize(
     ("frame_stack", "arguments", "kept"),
     [
-        (None, {"policy_kwargs": {"net_arch": [32]}}, {"ratio_input", "freeze_convolutions"}),
+        (None, {"policy_kwargs": {"features_extractor_class": SMALL_CNN}}, {"ratio_input", "freeze_convolutions"}),
         (None, {"policy_kwargs": {"features_extractor_class": "import:my_networks.Wide"}}, {"ratio_input"}),
         (None, {"pretrain_steps": 0}, {"ratio_input"}),
         (1, {}, {"freeze_convolutions"}),
@@ -90,9 +91,28 @@ def test_the_preset_leaves_out_what_the_users_network_or_frames_cannot_do(frame_
     assert settings.algo_kwargs.keys() & {"ratio_input", "freeze_convolutions"} == kept
 
 
+@pytest.mark.parametrize(
+    ("settings", "extractor"),
+    [
+        ({}, "SpriteFeatures"),
+        ({"algo_kwargs": {"policy_kwargs": {"net_arch": [32]}, "state_coef": 0}}, "SpriteFeatures"),
+        ({"algo_kwargs": {"ratio_input": "features"}}, "SmallCNN"),
+        ({"algo_kwargs": {"freeze_convolutions": False}}, "SmallCNN"),
+        ({"algo_kwargs": {"reward_coef": 1}}, "SmallCNN"),
+        ({"algo_kwargs": {"pretrain_steps": 0}}, "SmallCNN"),
+        ({"task": Task("ALE/Pong-v5", frame_stack=1)}, "SmallCNN"),
+    ],
+)
+def test_the_preset_has_sprite_features_unless_the_settings_need_a_cnn(settings, extractor):
+    completed = TrainSettings(**{"task": Task("ALE/Pong-v5"), "demonstrations": None} | settings).with_preset()
+    assert completed.algo_kwargs["policy_kwargs"]["features_extractor_class"].endswith(extractor)
+    assert ("action_coef" in completed.algo_kwargs) == (extractor == "SmallCNN")
+
+
 @pytest.mark.parametrize(("flag", "is_frozen"), [("", True), ("--states-only", False)])
 def test_convolutions_that_nothing_has_cloned_are_not_frozen(command, quick, flag, is_frozen):
     Demonstrations.record(lambda _: 2, make_atari("ALE/Pong-v5", max_num_frames_per_episode=120), 1).save("pong.npz")
     small = "--set pretrain_steps=1 --eval-episodes 1 --env-arg max_num_frames_per_episode=120"
-    command(f"train --env ALE/Pong-v5 --demos pong.npz {flag} --steps 0 {quick} {small} --out run")
+    cnn = f"--set policy_kwargs.features_extractor_class={SMALL_CNN}"
+    command(f"train --env ALE/Pong-v5 --demos pong.npz {flag} --steps 0 {quick} {small} {cnn} --out run")
     assert SAIL.load("run/model.zip").freeze_convolutions == is_frozen
