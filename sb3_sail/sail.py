@@ -65,7 +65,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     :param clip_range_vf: Has no effect: there is no value function
     :param normalize_advantage: Whether to scale the state and reward terms to unit size
     :param ent_coef: Weight of the policy's entropy. By default 0, or 0.05 after cloning discrete actions
-        if there is no reward
+        if there is no reward, or then 0.04 on ``SpriteFeatures``
     :param vf_coef: Has no effect: there is no value function
     :param max_grad_norm: The policy's gradient is clipped to this norm
     :param use_sde: Whether to explore with gSDE
@@ -93,9 +93,10 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         By default 1, or 3 if the demonstrations hold no actions
     :param average_last: ``learn`` ends on the mean of the weights over this last share of it. At 0, on the last ones
     :param surrogate: ``"least-squares"``, a natural-gradient step on the last eight batches, or PPO's ``"clipped"``
-        loss on the newest. By default the first if Box actions are demonstrated, and otherwise the second
+        loss on the newest. By default the first if Box actions are demonstrated or after cloning on ``SpriteFeatures``,
+        and otherwise the second
     :param anchor_decay: As AdamW's weight decay, but towards the weights with which ``learn`` began, after any cloning.
-        By default 0, or 15 after cloning discrete actions if there is no reward
+        By default 0, or 15 after cloning discrete actions if there is no reward, except on ``SpriteFeatures``
     :param ratio_input: What demonstrated and visited states are told apart by: their ``"features"``, or for a stack of
         grey frames its ``"motion"``, which leaves out what stands still, such as a score
     :param freeze_convolutions: Whether only cloning trains ``SmallCNN``'s convolutions. Epochs then cost far less
