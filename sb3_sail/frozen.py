@@ -3,7 +3,6 @@
 from functools import cached_property
 
 import numpy as np
-import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from sb3_sail.cloning import ActionTerm
 from sb3_sail.cnn import SmallCNN
 from sb3_sail.demonstrations.fitting import FittedDemonstrations
-from sb3_sail.observations import row_chunks, take
+from sb3_sail.observations import tabulate, take
 from sb3_sail.policies import CONVOLVED, SailPolicy, sees_sprites
 
 
@@ -36,9 +35,9 @@ class ConvolvedActionTerm(ActionTerm):
 
     @cached_property
     def _table(self) -> Tensor:
+        frames = super()._observations
         # Half precision keeps it smaller than the frames themselves.
-        parts = map(super()._observations, row_chunks(len(self._actions)))
-        return th.cat([self._policy.convolve(frames)[CONVOLVED].half() for frames in parts])
+        return tabulate(lambda rows: [self._policy.convolve(frames(rows))[CONVOLVED].half()], len(self._actions))[0]
 
     def _observations(self, rows: np.ndarray) -> PyTorchObs:
         return {CONVOLVED: take(self._table, rows).float()}

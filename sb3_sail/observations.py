@@ -1,6 +1,6 @@
 """Batches of observations, which are arrays or dicts of arrays."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -47,6 +47,22 @@ def chunks(batch: PyTorchObs) -> Iterator[PyTorchObs]:
 
 def row_chunks(n_rows: int) -> list[np.ndarray]:
     return np.split(np.arange(n_rows), range(CHUNK_SIZE, n_rows, CHUNK_SIZE))
+
+
+def tabulate(columns_for: Callable[[np.ndarray], Sequence[th.Tensor]], n_rows: int) -> list[th.Tensor]:
+    """Return the columns of all rows, worked out a chunk at a time.
+
+    They are filled in place. Results kept until the end would lie between the chunks' large temporaries and stop the
+    allocator from reusing them, which costs gigabytes on a few games of Atari.
+    """
+    table: list[th.Tensor] = []
+    for rows in row_chunks(n_rows):
+        parts = columns_for(rows)
+        table = table or [part.new_empty((n_rows, *part.shape[1:])) for part in parts]
+        for column, part in zip(table, parts, strict=True):
+            column[rows] = part
+        del parts, part
+    return table
 
 
 def to_tensors(batch: Any, space: spaces.Space, device: th.device) -> PyTorchObs:

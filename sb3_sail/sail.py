@@ -28,7 +28,7 @@ from sb3_sail.gaussian_loss import GaussianLoss
 from sb3_sail.heads import HEADS, Head, HeadContext, NeuralHead
 from sb3_sail.heads.solvers import Gradient
 from sb3_sail.motion import require_frame_stack
-from sb3_sail.observations import CHUNK_SIZE, concatenate, has_images, require_finite, row_chunks, take
+from sb3_sail.observations import CHUNK_SIZE, concatenate, has_images, require_finite, tabulate, take
 from sb3_sail.plain_actor import PlainActor
 from sb3_sail.policies import CONVOLVED, sees_sprites
 from sb3_sail.policy_loss import PolicyLoss
@@ -37,7 +37,7 @@ from sb3_sail.rollouts import EpisodeEnds
 from sb3_sail.scores import Scores
 from sb3_sail.steps import RecentSteps, Steps
 from sb3_sail.surrogate import SURROGATES, Surrogate
-from sb3_sail.transitions import WINDOW_BATCHES, States, Transitions, Window, join_states
+from sb3_sail.transitions import WINDOW_BATCHES, States, Transitions, Window
 
 SelfSAIL = TypeVar("SelfSAIL", bound="SAIL")
 
@@ -392,8 +392,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         if not has_images(self.observation_space):
             return self._states(*self._demonstrated_states())
         if self._encoded_images is None:  # The encoder is fixed, so each passes through it once.
-            parts = map(self._demonstrated_states, row_chunks(n_steps))
-            self._encoded_images = join_states(self._states(*part) for part in parts)
+            columns = tabulate(lambda rows: self._states(*self._demonstrated_states(rows)), n_steps)
+            self._encoded_images = States(*columns)
         return self._encoded_images.take(th.as_tensor(self._demonstrated_rows(), device=self.device))
 
     def _update_head(self, window: Transitions, scores: Scores) -> None:
