@@ -90,9 +90,11 @@ class TrainSettings:
     def _suits_sprites(self, has_actions: bool) -> bool:
         """Whether there is a frame stack to clone from with no reward, and nothing that asks for a learned CNN."""
         given = self.algo_kwargs
-        extractor = (given.get("policy_kwargs") or {}).get("features_extractor_class")
+        network = given.get("policy_kwargs") or {}
+        extractor = network.get("features_extractor_class")
         clones = has_actions and given.get("pretrain_steps") != 0 and not given.get("reward_coef")
-        wants_cnn = extractor is not None or bool(given.keys() & {"ratio_input", "freeze_convolutions"})
+        has_own_extractor = extractor is not None or bool(network.get("features_extractor_kwargs"))
+        wants_cnn = has_own_extractor or bool(given.keys() & {"ratio_input", "freeze_convolutions"})
         is_default = self.algo == "sail" and self.policy in (None, "CnnPolicy")
         return is_default and clones and self.task.n_stacked > 1 and (extractor == SPRITE_FEATURES or not wants_cnn)
 

@@ -98,6 +98,7 @@ def test_the_preset_leaves_out_what_the_users_network_or_frames_cannot_do(frame_
         ({"algo_kwargs": {"policy_kwargs": {"net_arch": [32]}, "state_coef": 0}}, "SpriteFeatures"),
         ({"algo_kwargs": {"ratio_input": "features"}}, "SmallCNN"),
         ({"algo_kwargs": {"freeze_convolutions": False}}, "SmallCNN"),
+        ({"algo_kwargs": {"policy_kwargs": {"features_extractor_kwargs": {"features_dim": 64}}}}, "SmallCNN"),
         ({"algo_kwargs": {"reward_coef": 1}}, "SmallCNN"),
         ({"algo_kwargs": {"pretrain_steps": 0}}, "SmallCNN"),
         ({"task": Task("ALE/Pong-v5", frame_stack=1)}, "SmallCNN"),
