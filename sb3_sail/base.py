@@ -31,7 +31,7 @@ from sb3_sail.ratio import EncodedStates, RatioModel, demonstration_distance
 from sb3_sail.scores import actor_parameters
 from sb3_sail.soap import Soap
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 ACTION_COEF = 0.06
 WEIGHT_DECAY = 0.0
 AVERAGE_LAST = 0.25
@@ -339,6 +339,8 @@ class ImitationAlgorithm(BaseAlgorithm):
     @th.no_grad()
     def log_ratio(self, observations: np.ndarray | dict[str, np.ndarray]) -> np.ndarray:
         """Estimate ``log(demonstrated density / visited density)``. It is high where the policy fails to go.
+
+        After ``random_steps``, the visited density is mixed with that of random play.
 
         :param observations: One or many, as ``predict`` takes them.
         :return: One value an observation.

@@ -25,6 +25,7 @@ class Defaults(NamedTuple):
     neural_head_kwargs: Mapping[str, float] = {}
     ent_coef: float = 0.0
     anchor_decay: float = 0.0
+    random_steps: int = 0
     activation_fn: type[nn.Module] | None = None  # At None, the policy's own.
 
 
@@ -57,11 +58,13 @@ DISCRETE_CLONE = OTHERWISE._replace(
 )
 # These features are cheap to keep, so least squares has its eight batches. A smooth ratio misses a ball that slips by,
 # and under a low ceiling the policy avoids what the demonstrations lack more than it chases their quirks.
+# Random play marks a miss as bad even where the demonstrator misses as often as the policy.
 SPRITE_CLONE = DISCRETE_CLONE._replace(
     surrogate="least-squares",
-    ratio_settings={"gradient_penalty": 0.1, "ending_cost": 0.0, "ceiling": 1.5},
-    ent_coef=0.04,
+    ratio_settings={"gradient_penalty": 0.1, "ending_cost": 0.0, "ceiling": 0.8},
+    ent_coef=0.02,
     anchor_decay=0.0,
+    random_steps=16_384,
 )
 
 

@@ -16,6 +16,8 @@ MOMENTS_RATE = 0.05
 TERMINAL_WEIGHT = 21.0
 # A terminal state with a lower ratio is an ending that the demonstrations do not show.
 UNSHOWN_ENDING = 0.2
+# Where there are states of random play, they make up this share of those that the demonstrated ones are told from.
+RANDOM_SHARE = 0.8
 
 
 class EncodedStates(NamedTuple):
@@ -75,10 +77,14 @@ class RatioModel(nn.Module):
         return ratio - self._ending_cost * states.terminal * (1 - ratio / UNSHOWN_ENDING).relu()
 
     @th.no_grad()
-    def update(self, visited: EncodedStates, shown: EncodedStates) -> None:
-        """Take one step on a sample of each kind of state."""
+    def update(self, visited: EncodedStates, shown: EncodedStates, random: EncodedStates | None = None) -> None:
+        """Take one step on a sample of each kind of state.
+
+        :param random: States of random play. With them, ``d`` is a mixture of their density and the visited one.
+        """
         visited, shown = visited.sample(BATCH_SIZE), shown.sample(BATCH_SIZE)
-        ends = [self._inputs(visited), self._inputs(shown)]
+        unshown = visited if random is None else self._mixed(visited, random)
+        ends = [self._inputs(unshown), self._inputs(shown)]
         # Limiting the slope between the two kinds keeps the ratio informative far from the demonstrations.
         between = th.lerp(ends[0], ends[1], th.rand_like(ends[0][:, :1]))
         penalties = th.full_like(between[0], self._gradient_penalty / BATCH_SIZE)
@@ -86,10 +92,16 @@ class RatioModel(nn.Module):
         network = PerceptronBackprop(self.network)
         logits = network.forward(th.cat([*ends, between]))[: 2 * BATCH_SIZE].view(2, -1)
         errors = th.cat([logits[0].sigmoid(), -(-logits[1]).sigmoid()])  # The slope of the cross-entropy.
-        weights = th.where(th.cat([visited.terminal, shown.terminal]), TERMINAL_WEIGHT, 1.0)
+        weights = th.where(th.cat([unshown.terminal, shown.terminal]), TERMINAL_WEIGHT, 1.0)
         network.backward_with_penalty((weights * errors / BATCH_SIZE)[:, None], penalties)
         self.optimizer.step()
-        self._track_moments(logits[0])
+        self._track_moments(logits[0] if random is None else self(visited))
+
+    def _mixed(self, visited: EncodedStates, random: EncodedStates) -> EncodedStates:
+        random = random.sample(len(visited.terminal))
+        is_random = th.rand_like(random.encoded[:, 0]) < RANDOM_SHARE
+        encoded = random.encoded[:, : self._n_inputs].where(is_random[:, None], visited.encoded[:, : self._n_inputs])
+        return EncodedStates(encoded, random.terminal.where(is_random, visited.terminal))
 
     def _track_moments(self, visited_logits: Tensor) -> None:
         effective_share = 1 / (visited_logits / self.temperature).softmax(0).square().sum() / BATCH_SIZE

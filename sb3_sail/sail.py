@@ -13,13 +13,12 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, PyTorchObs, Schedule
-from stable_baselines3.common.utils import FloatSchedule, obs_as_tensor
-from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.utils import FloatSchedule
 from torch import Tensor
 
 from sb3_sail.anchor import WeightAnchor
 from sb3_sail.arguments import require_choice, require_count, require_range
-from sb3_sail.base import AVERAGE_LAST, PRETRAIN_STEPS, WEIGHT_DECAY, ImitationAlgorithm
+from sb3_sail.base import AVERAGE_LAST, PRETRAIN_STEPS, WEIGHT_DECAY
 from sb3_sail.cloning import actions_to_tensor
 from sb3_sail.defaults import TRANSITIONS_PER_HEAD_UPDATE, defaults_for
 from sb3_sail.demonstrations import Demonstrations
@@ -29,11 +28,11 @@ from sb3_sail.heads import HEADS, Head, HeadContext, NeuralHead
 from sb3_sail.heads.solvers import Gradient
 from sb3_sail.motion import require_frame_stack
 from sb3_sail.observations import CHUNK_SIZE, concatenate, has_images, require_finite, tabulate, take
-from sb3_sail.plain_actor import PlainActor
+from sb3_sail.on_policy import OnPolicyImitation
 from sb3_sail.policies import CONVOLVED, sees_sprites
 from sb3_sail.policy_loss import PolicyLoss
+from sb3_sail.random_play import RandomStates
 from sb3_sail.ratio import EncodedStates
-from sb3_sail.rollouts import EpisodeEnds
 from sb3_sail.scores import Scores
 from sb3_sail.steps import RecentSteps, Steps
 from sb3_sail.surrogate import SURROGATES, Surrogate
@@ -44,7 +43,7 @@ SelfSAIL = TypeVar("SelfSAIL", bound="SAIL")
 TRANSITIONS_PER_RATIO_UPDATE = 128
 
 
-class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
+class SAIL(OnPolicyImitation):
     """State Aware Imitation Learning (Schroecker and Isbell, NeurIPS 2017), in the place of PPO.
 
     It clones the demonstrations, then makes both their actions and their states likely under the policy.
@@ -65,7 +64,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     :param clip_range_vf: Has no effect: there is no value function
     :param normalize_advantage: Whether to scale the state and reward terms to unit size
     :param ent_coef: Weight of the policy's entropy. By default 0, or 0.05 after cloning discrete actions
-        if there is no reward, or then 0.04 on ``SpriteFeatures``
+        if there is no reward, or then 0.02 on ``SpriteFeatures``
     :param vf_coef: Has no effect: there is no value function
     :param max_grad_norm: The policy's gradient is clipped to this norm
     :param use_sde: Whether to explore with gSDE
@@ -100,6 +99,9 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     :param ratio_input: What demonstrated and visited states are told apart by: their ``"features"``, or for a stack of
         grey frames its ``"motion"``, which leaves out what stands still, such as a score
     :param freeze_convolutions: Whether only cloning trains ``SmallCNN``'s convolutions. Epochs then cost far less
+    :param random_steps: Steps of random actions to begin with, in whole batches and at most a tenth of the run.
+        The policy then avoids the states that they reach more often than the demonstrator does, and can outdo it.
+        By default 0, or 16,384 after cloning on ``SpriteFeatures``
     """
 
     action_space_types = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -147,6 +149,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         anchor_decay: float | None = None,
         ratio_input: str = "features",
         freeze_convolutions: bool = False,
+        random_steps: int | None = None,
     ) -> None:
         demonstrations = None if demonstrations is None else Demonstrations.load(demonstrations)
         OnPolicyAlgorithm.__init__(
@@ -202,6 +205,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         self.ratio_settings = dict(defaults.ratio_settings)
         self.ratio_input = ratio_input
         self.freeze_convolutions = freeze_convolutions
+        self.random_steps = defaults.random_steps if random_steps is None else random_steps
         self.head_type = head
         self.head_kwargs = head_kwargs or {}
         self._neural_head_kwargs: dict[str, Any] = dict(defaults.neural_head_kwargs)
@@ -216,6 +220,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         if self.n_steps is not None:
             require_count("n_steps", self.n_steps)
         require_count("n_epochs", self.n_epochs)
+        require_count("random_steps", self.random_steps, 0)
         require_range("gae_lambda", self.gae_lambda, 0, 1)
         if not callable(self.clip_range):
             require_range("clip_range", self.clip_range, 0)
@@ -237,10 +242,6 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     def _head_class(self) -> type[Head]:
         return HEADS[self.head_type] if isinstance(self.head_type, str) else self.head_type
 
-    @property
-    def _convolves_once(self) -> bool:
-        return self.freeze_convolutions or sees_sprites(self.policy)
-
     def _setup_model(self) -> None:
         # Also after `load`, which may bring another number of environments.
         if self.env is not None and self.n_steps == self._default_n_steps:
@@ -254,6 +255,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         default_kwargs = self._neural_head_kwargs if self._head_class is NeuralHead else {}
         self.head = self._head_class(context, **default_kwargs | self.head_kwargs).to(self.device)
         self._window = Window()
+        self._random_states = RandomStates(self.encoder.n_ratio_inputs, self.device)
         # Old images would take much memory, and a pass through the CNN each.
         keeps_images = has_images(self.observation_space) and not sees_sprites(self.policy)
         reuses_batches = SURROGATES[self.surrogate].reuses_batches and not keeps_images
@@ -282,64 +284,28 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         self._epoch_action_term = self._action_term_for(self._convolves_once)
         return setup
 
-    def collect_rollouts(
-        self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
-    ) -> bool:
-        """Collect as PPO does, but keep the episodes' last observations, and leave the rewards as they are."""
-        self.policy.set_training_mode(False)
-        rollout_buffer.reset()
-        self._episode_ends = EpisodeEnds(absorbing=self.gamma < 1)
-        self._convolved: list[PyTorchObs] = []
-        values = th.zeros(env.num_envs, 1, device=self.device)  # The buffer and callbacks expect some.
-        if self.use_sde:
-            self.policy.reset_noise(env.num_envs)
-        callback.on_rollout_start()
-        draw = PlainActor(self.policy).draw if PlainActor.suits(self.policy) else self._draw
-
-        for n_steps in range(n_rollout_steps):
-            if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
-                self.policy.reset_noise(env.num_envs)
-            require_finite(self._last_obs, "observation", self.num_timesteps)
-            obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
-            with th.no_grad():
-                drawn, log_probs = draw(obs_tensor)
-            clipped_actions = self._for_environment(drawn)
-            actions = drawn.cpu().numpy().reshape(clipped_actions.shape)
-            new_obs, rewards, dones, infos = env.step(clipped_actions)
-            self.num_timesteps += env.num_envs
-
-            callback.update_locals(locals())
-            if not callback.on_step():
-                return False
-
-            self._update_info_buffer(infos, dones)
-            self._episode_ends.note(n_steps, new_obs, dones, infos, self.num_timesteps)
-            rollout_buffer.add(self._last_obs, actions, rewards, self._last_episode_starts, values, log_probs)  # type: ignore[arg-type]
-            self._last_obs, self._last_episode_starts = new_obs, dones  # type: ignore[assignment]
-
-        require_finite(self._last_obs, "observation", self.num_timesteps)
-        callback.update_locals(locals())
-        callback.on_rollout_end()
-        return True
-
-    def _draw(self, observations: PyTorchObs) -> tuple[Tensor, Tensor]:
-        if self._convolves_once:
-            observations = self.policy.convolve(observations)  # type: ignore[operator]
-            self._convolved.append(observations)
-        distribution = self.policy.get_distribution(observations)
-        drawn = distribution.sample()
-        return drawn, distribution.log_prob(drawn)
-
     def train(self) -> None:
         """One iteration on the rollout just collected."""
+        if self._is_random_batch:
+            self._keep_random_states()
+        else:
+            self._improve()
+        self._scale_noise()
+        self._average_weights()
+
+    def _keep_random_states(self) -> None:
+        rollout = self._episode_ends.read(self.rollout_buffer, self._last_obs)
+        self._fit_encoder(rollout.observations)
+        reached = rollout.after.flatten()
+        self._random_states.add(EncodedStates(self.encoder(rollout.observations)[reached], rollout.terminal[reached]))
+
+    def _improve(self) -> None:
         scores, batch = self._read_rollout()
         window = self._window.add(batch)
         shown = self._update_ratio(window, batch)
         self._update_head(window, scores)
         steps = self._recent_steps.add(scores)
         self._ascend(steps, self._read_out(shown, steps))
-        self._scale_noise()
-        self._average_weights()
 
     def _read_rollout(self) -> tuple[Scores, Transitions]:
         buffer = self.rollout_buffer
@@ -381,9 +347,9 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         if self._fitted is None:
             return None
         shown = self._shown_states(self._fitted.n_steps)
-        visited: EncodedStates = window.visited
+        visited, random = window.visited, self._random_states.read() if self.random_steps else None
         for _ in range(math.ceil(batch.after.numel() / TRANSITIONS_PER_RATIO_UPDATE)):
-            self.ratio_model.update(visited, shown.for_ratio())
+            self.ratio_model.update(visited, shown.for_ratio(), random)
         self._log_closeness(batch.visited, shown.for_ratio())
         self._with_ratio(window.states)
         return self._with_ratio(shown)
@@ -480,8 +446,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         return {name: part.unflatten(1, p.shape) for (name, p), part in zip(self._learning.items(), parts, strict=True)}
 
     def _excluded_save_params(self) -> list[str]:
-        rebuilt = ["_anchor", "_learning", "_window", "_recent_steps", "_episode_ends", "_is_solved"]
-        cached = ["_convolved", "_encoded_images", "_epoch_action_term"]
+        rebuilt = ["_anchor", "_learning", "_window", "_recent_steps", "_is_solved"]
+        cached = ["_encoded_images", "_epoch_action_term"]
         return [*super()._excluded_save_params(), *rebuilt, *cached]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import pytest
 import torch as th
 from gymnasium import spaces
 
@@ -23,17 +24,18 @@ def test_a_model_of_format_1_acts_as_it_did_and_goes_on_learning(tmp_path):
 
     model.learn(128, reset_num_timesteps=False).save(tmp_path / "resumed")
     resumed = SAIL.load(tmp_path / "resumed")
-    assert (resumed.format_version, resumed.num_timesteps) == (3, 256)
+    assert (resumed.format_version, resumed.num_timesteps) == (4, 256)
     assert 0 < np.abs(resumed.predict(observations, deterministic=True)[0] - before).max() < 0.2
 
 
-def test_a_cnn_of_format_2_computes_what_it_did_and_goes_on_learning():
+@pytest.mark.parametrize("name", ["sail-format-2", "sail-format-3"])
+def test_a_model_of_frames_computes_what_it_did_and_goes_on_learning(name):
     env = Noise(spaces.Box(0, 255, (2, 36, 36), np.uint8), spaces.Discrete(3))
-    model = SAIL.load(RELEASED / "sail-format-2.zip", env, "cpu", demonstrations=random_demonstrations(env))
+    model = SAIL.load(RELEASED / f"{name}.zip", env, "cpu", demonstrations=random_demonstrations(env))
     frames = model.demonstrations[0].observations.copy()
     logits = model.policy.get_distribution(th.tensor(frames)).distribution.logits.detach()
-    with np.load(RELEASED / "sail-format-2-outputs.npz") as then:
+    with np.load(RELEASED / f"{name}-outputs.npz") as then:
         np.testing.assert_allclose(logits, then["logits"], atol=1e-5)
         np.testing.assert_allclose(model.log_ratio(frames), then["log_ratio"], atol=1e-4)
-    assert (model.ratio_input, model.freeze_convolutions) == ("features", False)
+    assert (model.ratio_input, model.freeze_convolutions, model.random_steps) == ("features", False, 0)
     assert learns(model)

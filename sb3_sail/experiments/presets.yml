@@ -11,10 +11,10 @@ default:
 atari-sprites:
   sail:
     policy: CnnPolicy
-    steps: 500_000
+    steps: 600_000
     algo_kwargs:
       pretrain_steps: 3000
-      action_coef: 0.3
+      action_coef: 0.1
       n_epochs: 4
       policy_kwargs: {features_extractor_class: "import:sb3_sail.sprites.SpriteFeatures"}
 
