@@ -12,4 +12,6 @@ tasks:
 algorithms:
   SAIL: {}
   no-state-term: {set: {state_coef: 0}}
-  long-cloning: {steps: 0, set: {pretrain_steps: 20_000}}
+  # SAIL's own start is a third clone, at the preset's action_coef.
+  cloning: {steps: 0, set: {action_coef: 0.3}}
+  long-cloning: {steps: 0, set: {action_coef: 0.3, pretrain_steps: 20_000}}
