@@ -28,6 +28,11 @@ def actions_to_tensor(actions: np.ndarray, policy: ActorCriticPolicy) -> Tensor:
     return th.tensor(actions.reshape(-1, size), dtype=th.float32, device=policy.device)
 
 
+def as_drawn(actions: np.ndarray, policy: ActorCriticPolicy) -> Tensor:
+    """Return a batch of the environment's actions as the policy's distribution would have drawn them."""
+    return actions_to_tensor(policy.scale_action(actions) if policy.squash_output else actions, policy)
+
+
 class ActionUnits:
     """Measures a policy's Box actions in units in which their bounds are -1 and 1."""
 
@@ -57,8 +62,7 @@ class ActionTerm:
         self._demonstrations = demonstrations
         self._space = policy.observation_space
         self._units = ActionUnits(policy) if isinstance(policy.action_space, spaces.Box) else None
-        actions = demonstrations.actions
-        self._actions = actions_to_tensor(policy.scale_action(actions) if policy.squash_output else actions, policy)
+        self._actions = as_drawn(demonstrations.actions, policy)
 
     def sample(self, n_batches: int = 1) -> tuple[PyTorchObs, Tensor]:
         rows = random_rows(len(self._actions), n_batches * BATCH_SIZE)

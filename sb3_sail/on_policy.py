@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
 from sb3_sail.base import ImitationAlgorithm
-from sb3_sail.cloning import actions_to_tensor
+from sb3_sail.cloning import as_drawn
 from sb3_sail.observations import require_finite
 from sb3_sail.plain_actor import PlainActor
 from sb3_sail.policies import sees_sprites
@@ -95,10 +95,7 @@ class OnPolicyImitation(ImitationAlgorithm, OnPolicyAlgorithm):
         return drawn, distribution.log_prob(drawn)
 
     def _draw_randomly(self, _: PyTorchObs) -> tuple[Tensor, Tensor]:
-        actions = np.array([self.action_space.sample() for _ in range(self.n_envs)])
-        drawn = actions_to_tensor(
-            self.policy.scale_action(actions) if self.policy.squash_output else actions, self.policy
-        )
+        drawn = as_drawn(np.array([self.action_space.sample() for _ in range(self.n_envs)]), self.policy)
         return drawn, th.zeros(self.n_envs, device=self.device)  # No policy learns from them, so none is needed.
 
     def _excluded_save_params(self) -> list[str]:
