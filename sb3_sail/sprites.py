@@ -1,5 +1,7 @@
 """Features of a game's moving objects: roughly where they are, and precisely how they lie to each other."""
 
+from typing import Any
+
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
@@ -8,6 +10,7 @@ from torch.nn import functional as F
 
 from sb3_sail.layers import MIN_SPREAD
 from sb3_sail.observations import CHUNK_SIZE, is_frame_stack
+from sb3_sail.tracking import BallTracker
 
 # Points along each axis: of the grid on which frames are correlated, and of those on which the results are given.
 FINE_GRID = 21
@@ -33,6 +36,9 @@ class SpriteFeatures(BaseFeaturesExtractor):
     It removes the background, and scenery such as bricks and the score. What is left it gives as a coarse map of each
     frame, and as the cross-correlations of the newest frame with itself, the one before and the oldest. Those peak at
     the offsets between objects wherever they are, so one demonstrated catch teaches all others like it.
+
+    Where ``fit`` finds only a ball and one or two paddles, their coordinates and velocities replace the correlations
+    and the map of everything, and the features left over are zero.
 
     The first ``n_roaming`` features all but leave out what keeps to one place: they map a ball, and not the paddles.
 
@@ -72,6 +78,13 @@ class SpriteFeatures(BaseFeaturesExtractor):
         offsets = th.fft.fftfreq(2 * FINE_GRID) * 2 * FINE_GRID / (FINE_GRID - 1)
         spaced = offsets.sign() * offsets.abs() ** (1 / OFFSET_SPACING)
         self.register_buffer("to_offsets", _tents((spaced + 1) / 2, OFFSET_GRID))
+        self.tracker = BallTracker(height, width)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        # Models before format 5 have no tracker, and go on with the correlations that they learned from.
+        for name, unfitted in BallTracker(*self.background.shape).state_dict().items():
+            state_dict.setdefault(f"{prefix}tracker.{name}", unfitted)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     @th.no_grad()
     def fit(self, stacks: Tensor) -> None:
@@ -92,25 +105,37 @@ class SpriteFeatures(BaseFeaturesExtractor):
         # Scaled one by one, the cells that are nearly always empty would make up most of the input.
         shared = [cells.square().mean().sqrt().expand_as(cells) for cells in maps]
         self.spread.copy_(th.cat([*shared, offsets.clamp_min(offsets.median())]).clamp_min(MIN_SPREAD))
+        self.tracker.fit(stacks, self.background, self.is_scenery)
 
     def forward(self, observations: Tensor) -> Tensor:
-        return ((self._unscaled(observations) - self.mean) / self.spread).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+        stacks = observations.contiguous()  # Reducing over channels that lie last is ten times as slow.
+        if not self.tracker.has_ball:
+            return self._scaled(self._unscaled(stacks))
+        roaming = self._scaled(self._roaming(self._salient(stacks)))
+        features = th.cat([roaming, self.tracker(stacks, self.background)], 1)
+        return F.pad(features, (0, self.features_dim - features.shape[1]))
 
-    def _foreground(self, stacks: Tensor) -> Tensor:
-        stacks = stacks.contiguous()  # Reducing over channels that lie last is ten times as slow.
-        return (stacks - th.where(self.is_scenery, stacks.amin(1, keepdim=True), self.background)).abs_()
+    def _scaled(self, leading: Tensor) -> Tensor:
+        n = leading.shape[1]
+        return ((leading - self.mean[:n]) / self.spread[:n]).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+
+    def _salient(self, stacks: Tensor) -> Tensor:
+        foreground = stacks - th.where(self.is_scenery, stacks.amin(1, keepdim=True), self.background)
+        return foreground.abs_().mul_(self.salience)  # In place, as fresh pages cost more than the sums.
+
+    def _roaming(self, salient: Tensor) -> Tensor:
+        to_rows, to_columns = self.to_places @ self.to_fine_rows, self.to_places @ self.to_fine_columns
+        return _resample(salient * self.salience, to_rows, to_columns).flatten(1)
 
     def _unscaled(self, stacks: Tensor) -> Tensor:
-        foreground = self._foreground(stacks).mul_(self.salience)  # In place, as fresh pages cost more than the sums.
-        rows, columns = self.to_fine_rows, self.to_fine_columns
-        fine = _resample(foreground, rows, columns)
-        roaming = _resample(foreground.mul_(self.salience), self.to_places @ rows, self.to_places @ columns)
+        salient = self._salient(stacks.contiguous())
+        fine = _resample(salient, self.to_fine_rows, self.to_fine_columns)
         places = _resample(fine, self.to_places, self.to_places)
         spectra = th.fft.rfft2(fine, (2 * FINE_GRID, 2 * FINE_GRID))  # Padded, so that offsets do not wrap around.
         correlations = th.fft.irfft2(spectra[:, self._correlated] * spectra[:, -1:].conj())
         offsets = _resample(correlations, self.to_offsets, self.to_offsets)
         # Without the root, a large object's correlation with itself is all that a network notices.
-        return th.cat([roaming.flatten(1), places.flatten(1), (offsets.flatten(1).relu() + ROOT_FLOOR).sqrt()], 1)
+        return th.cat([self._roaming(salient), places.flatten(1), (offsets.flatten(1).relu() + ROOT_FLOOR).sqrt()], 1)
 
 
 def _without_cuts(stacks: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ def test_a_model_of_format_1_acts_as_it_did_and_goes_on_learning(tmp_path):
 
     model.learn(128, reset_num_timesteps=False).save(tmp_path / "resumed")
     resumed = SAIL.load(tmp_path / "resumed")
-    assert (resumed.format_version, resumed.num_timesteps) == (4, 256)
+    assert (resumed.format_version, resumed.num_timesteps) == (5, 256)
     assert 0 < np.abs(resumed.predict(observations, deterministic=True)[0] - before).max() < 0.2
 
 

@@ -1,4 +1,4 @@
-"""SpriteFeatures, on a drawn game: a ball, a paddle on the bottom row and a score in the corner."""
+"""SpriteFeatures, on a drawn game: balls, a paddle on the bottom row and a score in the corner."""
 
 from itertools import product
 
@@ -29,6 +29,7 @@ def fitted():
     stacks = th.stack([scene(rng.integers(4, 30, 2), rng.integers(30), rng.integers(8)) for _ in range(600)])
     for stack in stacks:  # The demonstrator's paddle moves.
         stack[:2, 38] = stack[:2, 38].roll(5, -1)
+    stacks[:, :, 4:37] = stacks.maximum(stacks.roll(1, 0))[:, :, 4:37]  # With one ball, the tracker would take over.
     features = SpriteFeatures(SPACE)
     features.fit(stacks)
     return features, stacks
