@@ -75,7 +75,7 @@ class SAIL(OnPolicyImitation):
     :param stats_window_size: Episodes over which returns and lengths are averaged in the log
     :param tensorboard_log: Folder for TensorBoard's events
     :param policy_kwargs: Arguments for the policy. After cloning discrete actions with no reward,
-        ``activation_fn`` is by default ``Tanh``
+        ``activation_fn`` is by default ``Tanh``, or then ``ReLU`` on ``SpriteFeatures``
     :param verbose: 0 for no output, 1 for information, 2 for debugging
     :param seed: Seed of the random generators
     :param device: ``"cpu"``, ``"cuda"``, or ``"auto"`` for a GPU where there is one

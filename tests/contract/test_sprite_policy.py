@@ -50,6 +50,11 @@ def test_the_features_kept_from_a_rollout_are_those_of_its_frames():
     th.testing.assert_close(kept, model.encoder(rollout.observations), atol=1e-3, rtol=0)
 
 
+def test_the_units_are_relu_unless_others_are_asked_for():
+    assert on_sprites().policy.activation_fn is th.nn.ReLU
+    assert on_sprites(policy_kwargs={"activation_fn": th.nn.ELU}).policy.activation_fn is th.nn.ELU
+
+
 def test_the_policy_learns_from_older_batches_too():
     assert len(on_sprites().learn(3 * 32)._recent_steps._older) == 3
 
