@@ -1,7 +1,5 @@
 """Features of a game's moving objects: roughly where they are, and precisely how they lie to each other."""
 
-from typing import Any
-
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
@@ -79,12 +77,6 @@ class SpriteFeatures(BaseFeaturesExtractor):
         spaced = offsets.sign() * offsets.abs() ** (1 / OFFSET_SPACING)
         self.register_buffer("to_offsets", _tents((spaced + 1) / 2, OFFSET_GRID))
         self.tracker = BallTracker(height, width)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        # Models before format 5 have no tracker, and go on with the correlations that they learned from.
-        for name, unfitted in BallTracker(*self.background.shape).state_dict().items():
-            state_dict.setdefault(f"{prefix}tracker.{name}", unfitted)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     @th.no_grad()
     def fit(self, stacks: Tensor) -> None:

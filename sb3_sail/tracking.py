@@ -1,7 +1,7 @@
 """The coordinates of a ball and its paddles, in games that have nothing else moving."""
 
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch as th
 from torch import Tensor, nn
@@ -39,24 +39,30 @@ class BallTracker(nn.Module):
     They mean something only if ``fit`` has set ``has_ball``.
     """
 
-    has_ball: Tensor
     moments: Tensor  # For each object, the pixels' weights in its size, row and column.
-    across: Tensor  # For each paddle, a unit vector across its lane.
+    across: Tensor  # For each paddle, a unit vector across its lane. All zero without a ball.
 
     def __init__(self, height: int, width: int) -> None:
         super().__init__()
-        self.register_buffer("has_ball", th.tensor(False))
+        self.has_ball = False  # Not a buffer, since `torch.export` cannot branch on a tensor.
         self.register_buffer("moments", th.zeros(N_OBJECTS, 3, height * width))
         self.register_buffer("across", th.zeros(MAX_PADDLES, 2))
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        # Models before format 5 have no tracker, and go on with the features that they learned from.
+        for name, buffer in self.named_buffers():
+            state_dict.setdefault(prefix + name, th.zeros_like(buffer))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self.has_ball = bool(self.across.any())
+
     def fit(self, stacks: Tensor, background: Tensor, is_scenery: Tensor) -> None:
         """Find the lanes, and whether one paddle lies in each and one ball outside them."""
-        self.has_ball.fill_(False)
+        self.has_ball = False
+        self.across.zero_()
         lanes = _find_lanes((stacks[:, -1] != background).float().mean(0) * ~is_scenery)
         if not 1 <= len(lanes) <= MAX_PADDLES or stacks.shape[1] <= TRACKED_FRAMES:
             return
         regions = stacks.new_zeros(N_OBJECTS, *background.shape)
-        self.across.zero_()
         for index, lane in enumerate(lanes):
             regions[1 + index].movedim(lane.across, 0)[lane.lines] = 1
             self.across[index, lane.across] = 1
@@ -71,7 +77,8 @@ class BallTracker(nn.Module):
         sums = _sum_over_objects(stacks[:, -2:], background, moments)[:, 0]
         usual_size = sums[..., 0].where(sums[..., 0] > 0, th.nan).nanmedian(0).values.nan_to_num(1.0)[:, None]
         self.moments.copy_(moments[:, :3] / usual_size[..., None])
-        self.has_ball.copy_(_is_one_object(sums / usual_size)[: 1 + len(lanes)].all())
+        self.has_ball = bool(_is_one_object(sums / usual_size)[: 1 + len(lanes)].all())
+        self.across *= self.has_ball
 
     def locate(self, stacks: Tensor, background: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return, by frame and object, its size, whether it is seen, and its centre, which is 0 where it is not."""

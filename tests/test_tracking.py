@@ -141,7 +141,15 @@ def test_a_second_fit_forgets_the_ball():
     assert not features.tracker.has_ball
 
 
-def test_a_loaded_extractor_tracks_as_the_saved_one_did(fitted):
-    loaded = SpriteFeatures(spaces.Box(0, 255, (4, SIZE, SIZE), np.uint8))
-    loaded.load_state_dict(fitted.state_dict())
-    assert th.equal(loaded(scene()[None]), fitted(scene()[None]))
+@pytest.mark.parametrize("has_ball", [True, False])
+def test_loading_an_extractor_brings_its_kind_of_features(has_ball):
+    ball_game, crowded = fitted_to(games()), fitted_to(games().maximum(games().roll(1, 0)))
+    saved, loaded = (ball_game, crowded) if has_ball else (crowded, ball_game)
+    loaded.load_state_dict(saved.state_dict())
+    assert loaded.tracker.has_ball is has_ball
+    assert th.equal(loaded(scene()[None]), saved(scene()[None]))
+
+
+def test_it_can_be_exported(fitted):
+    stacks = games(4)
+    th.testing.assert_close(th.export.export(fitted, (stacks[:2],)).module()(stacks[2:]), fitted(stacks[2:]))
