@@ -28,8 +28,8 @@ def test_a_model_of_format_1_acts_as_it_did_and_goes_on_learning(tmp_path):
     assert 0 < np.abs(resumed.predict(observations, deterministic=True)[0] - before).max() < 0.2
 
 
-@pytest.mark.parametrize("name", ["sail-format-2", "sail-format-3"])
-def test_a_model_of_frames_computes_what_it_did_and_goes_on_learning(name):
+def model_of_frames(name):
+    """Load it, and check that it computes what it did."""
     env = Noise(spaces.Box(0, 255, (2, 36, 36), np.uint8), spaces.Discrete(3))
     model = SAIL.load(RELEASED / f"{name}.zip", env, "cpu", demonstrations=random_demonstrations(env))
     frames = model.demonstrations[0].observations.copy()
@@ -37,5 +37,19 @@ def test_a_model_of_frames_computes_what_it_did_and_goes_on_learning(name):
     with np.load(RELEASED / f"{name}-outputs.npz") as then:
         np.testing.assert_allclose(logits, then["logits"], atol=1e-5)
         np.testing.assert_allclose(model.log_ratio(frames), then["log_ratio"], atol=1e-4)
+    return model
+
+
+@pytest.mark.parametrize("name", ["sail-format-2", "sail-format-3"])
+def test_a_model_of_frames_computes_what_it_did_and_goes_on_learning(name):
+    model = model_of_frames(name)
     assert (model.ratio_input, model.freeze_convolutions, model.random_steps) == ("features", False, 0)
     assert learns(model)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")  # SB3 only warns of missing weights.
+def test_a_model_of_sprites_from_before_the_tracker_keeps_its_features_and_units():
+    model = model_of_frames("sail-format-4")
+    assert learns(model)
+    assert model.policy.activation_fn is th.nn.Tanh
+    assert not model.policy.features_extractor.tracker.has_ball
