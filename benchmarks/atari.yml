@@ -12,6 +12,8 @@ tasks:
 algorithms:
   SAIL: {}
   no-state-term: {set: {state_coef: 0}}
+  # Too few for the ball tracker, so this has the features that other games get.
+  three-frames: {frame_stack: 3}
   # SAIL's own start is a third clone, at the preset's action_coef.
   cloning: {steps: 0, set: {action_coef: 0.3}}
   long-cloning: {steps: 0, set: {action_coef: 0.3, pretrain_steps: 20_000}}
