@@ -31,7 +31,7 @@ from sb3_sail.ratio import EncodedStates, RatioModel, demonstration_distance
 from sb3_sail.scores import actor_parameters
 from sb3_sail.soap import Soap
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 ACTION_COEF = 0.06
 WEIGHT_DECAY = 0.0
 AVERAGE_LAST = 0.25

@@ -97,3 +97,9 @@ def descend(optimizer: th.optim.Optimizer, loss: Tensor) -> None:
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
+
+
+def tents(positions: Tensor, n_points: int) -> Tensor:
+    """Share each position in [0, 1] between the two nearest points of an even grid, which makes the first axis."""
+    points = th.arange(n_points, device=positions.device).view(-1, *[1] * positions.ndim)
+    return (1 - (positions * (n_points - 1) - points).abs()).relu()

@@ -6,9 +6,9 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor
 from torch.nn import functional as F
 
-from sb3_sail.layers import MIN_SPREAD
+from sb3_sail.layers import MIN_SPREAD, tents
 from sb3_sail.observations import CHUNK_SIZE, is_frame_stack
-from sb3_sail.tracking import BallTracker
+from sb3_sail.tracking import BallTracker, ball_map
 
 # Points along each axis: of the grid on which frames are correlated, and of those on which the results are given.
 FINE_GRID = 21
@@ -35,10 +35,10 @@ class SpriteFeatures(BaseFeaturesExtractor):
     frame, and as the cross-correlations of the newest frame with itself, the one before and the oldest. Those peak at
     the offsets between objects wherever they are, so one demonstrated catch teaches all others like it.
 
-    Where ``fit`` finds only a ball and one or two paddles, their coordinates and velocities replace the correlations
-    and the map of everything, and the features left over are zero.
+    The first ``n_roaming`` features all but leave out what keeps to one place: they show a ball, and not the paddles.
 
-    The first ``n_roaming`` features all but leave out what keeps to one place: they map a ball, and not the paddles.
+    Where ``fit`` finds only a ball and one or two paddles, their coordinates and velocities replace the maps and the
+    correlations, and the features left over are zero.
 
     ``SAIL`` calls ``fit`` on the demonstrations before cloning. Until then it sees only what changes within a stack.
 
@@ -70,12 +70,12 @@ class SpriteFeatures(BaseFeaturesExtractor):
         self.register_buffer("salience", th.ones(height, width))
         self.register_buffer("mean", th.zeros(self.features_dim))
         self.register_buffer("spread", th.ones(self.features_dim))
-        self.register_buffer("to_fine_rows", _tents(th.linspace(0, 1, height), FINE_GRID))
-        self.register_buffer("to_fine_columns", _tents(th.linspace(0, 1, width), FINE_GRID))
-        self.register_buffer("to_places", _tents(th.linspace(0, 1, FINE_GRID), PLACE_GRID))
+        self.register_buffer("to_fine_rows", tents(th.linspace(0, 1, height), FINE_GRID))
+        self.register_buffer("to_fine_columns", tents(th.linspace(0, 1, width), FINE_GRID))
+        self.register_buffer("to_places", tents(th.linspace(0, 1, FINE_GRID), PLACE_GRID))
         offsets = th.fft.fftfreq(2 * FINE_GRID) * 2 * FINE_GRID / (FINE_GRID - 1)
         spaced = offsets.sign() * offsets.abs() ** (1 / OFFSET_SPACING)
-        self.register_buffer("to_offsets", _tents((spaced + 1) / 2, OFFSET_GRID))
+        self.register_buffer("to_offsets", tents((spaced + 1) / 2, OFFSET_GRID))
         self.tracker = BallTracker(height, width)
 
     @th.no_grad()
@@ -103,9 +103,13 @@ class SpriteFeatures(BaseFeaturesExtractor):
         stacks = observations.contiguous()  # Reducing over channels that lie last is ten times as slow.
         if not self.tracker.has_ball:
             return self._scaled(self._unscaled(stacks))
-        roaming = self._scaled(self._roaming(self._salient(stacks)))
-        features = th.cat([roaming, self.tracker(stacks, self.background)], 1)
-        return F.pad(features, (0, self.features_dim - features.shape[1]))
+        if self.tracker.gives_flight:
+            sighting = self.tracker.locate(stacks, self.background)
+            flight = _padded(self.tracker.flight(sighting), self.n_roaming)
+            parts = [flight, ball_map(sighting), self.tracker.describe(sighting)]
+        else:
+            parts = [self._scaled(self._roaming(self._salient(stacks))), self.tracker(stacks, self.background)]
+        return _padded(th.cat(parts, 1), self.features_dim)
 
     def _scaled(self, leading: Tensor) -> Tensor:
         n = leading.shape[1]
@@ -136,10 +140,8 @@ def _without_cuts(stacks: Tensor) -> Tensor:
     return stacks[change <= CUT_SIZE * change.quantile(0.9)]
 
 
-def _tents(positions: Tensor, n_points: int) -> Tensor:
-    """Return the matrix that shares each position in [0, 1] between the two nearest points of an even grid."""
-    points = th.arange(n_points)[:, None]
-    return (1 - (positions * (n_points - 1) - points).abs()).relu()
+def _padded(features: Tensor, n_features: int) -> Tensor:
+    return F.pad(features, (0, n_features - features.shape[1]))
 
 
 def _resample(images: Tensor, to_rows: Tensor, to_columns: Tensor) -> Tensor:

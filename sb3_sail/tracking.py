@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch as th
 from torch import Tensor, nn
 
+from sb3_sail.layers import tents
+
 TRACKED_FRAMES = 3
 MAX_PADDLES = 2
 N_OBJECTS = 1 + MAX_PADDLES  # The ball comes first.
@@ -26,11 +28,28 @@ MIN_PRESENCE = 0.25
 MAX_SPEED = 8.0
 MIN_SPEED = 0.3
 MAX_STEPS_AHEAD = 20
+# Points on which the ball's place is given: on its way between the lanes, and along each axis of its map.
+DEPTH_GRID = 16
+MAP_GRID = 6
+# Few of a grid's points are ever above zero, so these must be large to count beside the other features.
+GRID_SCALE = 3.0
 
 
 class Lane(NamedTuple):
     across: int  # The axis that it cuts: 0 for a band of rows, 1 for one of columns.
     lines: list[int]
+
+
+class Sighting(NamedTuple):
+    """By stack, frame and object."""
+
+    size: Tensor
+    seen: Tensor
+    position: Tensor  # Its centre, which is 0 where it is not seen.
+
+    @property
+    def velocity(self) -> Tensor:
+        return (self.position.diff(dim=1) * (self.seen[:, 1:] & self.seen[:, :-1])).clamp(-MAX_SPEED, MAX_SPEED)
 
 
 class BallTracker(nn.Module):
@@ -41,23 +60,26 @@ class BallTracker(nn.Module):
 
     moments: Tensor  # For each object, the pixels' weights in its size, row and column.
     across: Tensor  # For each paddle, a unit vector across its lane. All zero without a ball.
+    fitted_for_flight: Tensor
 
     def __init__(self, height: int, width: int) -> None:
         super().__init__()
-        self.has_ball = False  # Not a buffer, since `torch.export` cannot branch on a tensor.
+        self.has_ball = self.gives_flight = False  # Not buffers, since `torch.export` cannot branch on a tensor.
+        self.register_buffer("fitted_for_flight", th.tensor(False))
         self.register_buffer("moments", th.zeros(N_OBJECTS, 3, height * width))
         self.register_buffer("across", th.zeros(MAX_PADDLES, 2))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        # Models before format 5 have no tracker, and go on with the features that they learned from.
+        # Models go on with the features that they learned from: no tracker before format 5, and no flight before 6.
         for name, buffer in self.named_buffers():
             state_dict.setdefault(prefix + name, th.zeros_like(buffer))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        self.has_ball = bool(self.across.any())
+        self.has_ball, self.gives_flight = bool(self.across.any()), bool(self.fitted_for_flight)
 
     def fit(self, stacks: Tensor, background: Tensor, is_scenery: Tensor) -> None:
         """Find the lanes, and whether one paddle lies in each and one ball outside them."""
-        self.has_ball = False
+        self.has_ball, self.gives_flight = False, True
+        self.fitted_for_flight.fill_(True)
         self.across.zero_()
         lanes = _find_lanes((stacks[:, -1] != background).float().mean(0) * ~is_scenery)
         if not 1 <= len(lanes) <= MAX_PADDLES or stacks.shape[1] <= TRACKED_FRAMES:
@@ -80,15 +102,27 @@ class BallTracker(nn.Module):
         self.has_ball = bool(_is_one_object(sums / usual_size)[: 1 + len(lanes)].all())
         self.across *= self.has_ball
 
-    def locate(self, stacks: Tensor, background: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return, by frame and object, its size, whether it is seen, and its centre, which is 0 where it is not."""
+    def locate(self, stacks: Tensor, background: Tensor) -> Sighting:
         size, weighted = _sum_over_objects(stacks[:, -TRACKED_FRAMES - 1 :], background, self.moments).split([1, 2], -1)
         seen = size > MIN_SIZE
-        return size, seen, seen * weighted / size.clamp_min(MIN_SIZE)
+        return Sighting(size, seen, seen * weighted / size.clamp_min(MIN_SIZE))
 
     def forward(self, stacks: Tensor, background: Tensor) -> Tensor:
-        size, seen, position = self.locate(stacks, background)
-        velocity = (position.diff(dim=1) * (seen[:, 1:] & seen[:, :-1])).clamp(-MAX_SPEED, MAX_SPEED)
+        return self.describe(self.locate(stacks, background))
+
+    def flight(self, sighting: Sighting) -> Tensor:
+        """Return how far the ball is on its way between the lanes, and its speed. They tell a catch from a miss.
+
+        Where it is along the lanes is left out: a few games show too few of those places, and the rest would look bad.
+        """
+        seen, position, velocity = sighting.seen[:, :, 0], sighting.position[:, :, 0], sighting.velocity[:, :, 0]
+        across = self.across.amax(0)
+        depth = _on_grid((position * across).sum(-1), DEPTH_GRID)
+        parts = [GRID_SCALE * depth * seen, (velocity * across).sum(-1) / 2, velocity.abs() / 2, seen.float()]
+        return th.cat([part.flatten(1) for part in parts], 1)
+
+    def describe(self, sighting: Sighting) -> Tensor:
+        (size, seen, position), velocity = sighting, sighting.velocity
         now, seen_now = position[:, -1], seen[:, -1]
         offset = (now[:, :1] - now[:, 1:]) * (seen_now[:, :1] & seen_now[:, 1:])
         # The factors bring each to about unit size, and a tanh picks out the distances at which a catch is decided.
@@ -105,6 +139,16 @@ class BallTracker(nn.Module):
         miss, urgency = is_coming * (aside + drift * steps), 2 * is_coming * (-steps / 4).exp()
         urgent_miss = [urgency * (miss / 6).tanh(), urgency * (miss / 8).abs().tanh()]
         return [is_coming, urgency, (miss / 4).tanh(), 1.5 * (miss / 12).tanh(), *urgent_miss]
+
+
+def ball_map(sighting: Sighting) -> Tensor:
+    """Return a coarse map of the ball in the newest frame."""
+    rows, columns = _on_grid(sighting.position[:, -1, 0], MAP_GRID).unbind(1)
+    return GRID_SCALE * (rows[:, :, None] * columns[:, None]).flatten(1) * sighting.seen[:, -1, 0]
+
+
+def _on_grid(coordinates: Tensor, n_points: int) -> Tensor:
+    return tents(coordinates / SIDE + 0.5, n_points).movedim(0, -1)
 
 
 def _sum_over_objects(stacks: Tensor, background: Tensor, moments: Tensor) -> Tensor:

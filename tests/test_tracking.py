@@ -6,6 +6,7 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_sail.sprites import SpriteFeatures
+from sb3_sail.tracking import DEPTH_GRID, GRID_SCALE, MAP_GRID
 
 SIZE = 84
 CENTRE = (SIZE - 1) / 2
@@ -91,13 +92,44 @@ def test_a_ball_that_leaves_or_is_absent_has_no_miss(fitted, stack):
     assert (is_coming, miss) == (0, 0)
 
 
-def test_coordinates_follow_the_roaming_map_and_zeros_follow_them(fitted):
-    stack = scene()[None]
-    tracked = fitted.tracker(stack, fitted.background)[0]
-    rest = fitted(stack)[0, fitted.n_roaming :]
+def test_coordinates_follow_the_flight_and_a_map_and_zeros_follow_them(fitted):
+    stack = scene((58, 25))[None]
+    features, tracked = fitted(stack)[0], fitted.tracker(stack, fitted.background)[0]
+    ball_map, rest = features[fitted.n_roaming :].tensor_split([MAP_GRID**2])
+    points = np.linspace(-0.5, SIZE - 0.5, MAP_GRID)
+    shares = ball_map.view(MAP_GRID, MAP_GRID).numpy() / GRID_SCALE
+    np.testing.assert_allclose([shares.sum(1) @ points, shares.sum(0) @ points], (58, 25), atol=1e-3)
     assert th.equal(rest[: len(tracked)], tracked)
-    assert len(rest) == fitted.features_dim - fitted.n_roaming
+    assert len(features) == fitted.features_dim
     assert not rest[len(tracked) :].any()
+
+
+def seen_by_ratio(features, stack):
+    return features(stack[None])[0, : features.n_roaming]
+
+
+@pytest.mark.parametrize("upright", [False, True], ids=["as Breakout", "as Pong"])
+def test_the_flight_has_the_balls_distance_from_the_lane_and_its_speed(upright):
+    stacks = th.cat([scene((40, 30), (-3, -2))[None], games()])
+    stacks[..., :4, :] = 0
+    stacks = stacks.transpose(2, 3) if upright else stacks
+    depths, speeds = seen_by_ratio(fitted_to(stacks[1:]), stacks[0]).tensor_split([3 * DEPTH_GRID])
+    points = np.linspace(-0.5, SIZE - 0.5, DEPTH_GRID)
+    np.testing.assert_allclose(depths.view(3, -1).numpy() @ points / GRID_SCALE, [46, 43, 40], atol=1e-3)
+    np.testing.assert_allclose(2 * speeds[:6], [-3, -3, *([2, 3] if upright else [3, 2]) * 2], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "difference",
+    [{"bricks": (5, 5, 5, 5)}, {"scores": (3, 3, 9, 40)}, {"paddle": 12}, {"ball": (40, 60)}, {"velocity": (3, -2)}],
+    ids=["bricks gone", "another score", "the paddle elsewhere", "the ball further along", "the ball mirrored"],
+)
+def test_the_ratio_sees_nothing_but_the_flight(fitted, difference):
+    th.testing.assert_close(*(seen_by_ratio(fitted, s) for s in (scene(**difference), scene())), atol=1e-3, rtol=0)
+
+
+def test_an_absent_ball_has_no_flight_and_no_map(fitted):
+    assert not fitted(scene(ball=None)[None])[0, : fitted.n_roaming + MAP_GRID**2].any()
 
 
 def test_two_paddles_are_told_apart():
