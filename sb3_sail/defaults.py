@@ -58,11 +58,13 @@ DISCRETE_CLONE = OTHERWISE._replace(
 )
 # These features are cheap to keep, so least squares has its eight batches. A smooth ratio misses a ball that slips by,
 # and under a low ceiling the policy avoids what the demonstrations lack more than it chases their quirks.
+# Below 1, though, a winning shot is worth no more than any other, and the policy learns to rally for ever.
 # Random play marks a miss as bad even where the demonstrator misses as often as the policy.
 # A few pixels decide which action catches the ball, and ReLU units learn such edges sooner than tanh units.
 SPRITE_CLONE = DISCRETE_CLONE._replace(
     surrogate="least-squares",
-    ratio_settings={"gradient_penalty": 0.1, "ending_cost": 0.0, "ceiling": 0.8},
+    gamma=0.99,
+    ratio_settings={"gradient_penalty": 0.1, "ending_cost": 0.0, "ceiling": 1.3},
     ent_coef=0.02,
     anchor_decay=0.0,
     random_steps=16_384,

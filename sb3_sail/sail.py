@@ -57,7 +57,7 @@ class SAIL(OnPolicyImitation):
     :param batch_size: Minibatch size
     :param n_epochs: Passes after each batch, over as many steps as it has
     :param gamma: Discount of the backward recursion. Below 1, terminal states are absorbing.
-        By default 0.99 if Box actions are demonstrated, and otherwise 0.98
+        By default 0.99 if Box actions are demonstrated or after cloning on ``SpriteFeatures``, and otherwise 0.98
     :param gae_lambda: Trace decay of backward TD
     :param clip_range: How far one batch may move the policy, or a function of the progress remaining. It is PPO's
         clipping of the likelihood ratio, or under least squares a multiplier of the step

@@ -14,7 +14,7 @@ atari-sprites:
     steps: 600_000
     algo_kwargs:
       pretrain_steps: 3000
-      action_coef: 0.1
+      action_coef: 0.05
       n_epochs: 4
       policy_kwargs: {features_extractor_class: "import:sb3_sail.sprites.SpriteFeatures"}
 
