@@ -104,11 +104,11 @@ def test_the_linear_head_comes_back_and_needs_one_rollout(head_kwargs):
 def test_the_zip_has_a_version_and_neither_demonstrations_nor_buffers(algorithm):
     model = quick(algorithm).learn(STEPS)
     data = json.loads(zipfile.ZipFile(saved(model)).read("data"))
-    assert data["format_version"] == 5
+    assert data["format_version"] == 6
     assert not {"demonstrations", "rollout_buffer", "replay_buffer"} & set(data)
     longer = quick(algorithm, demonstrations=[model.demonstrations] * 100).learn(STEPS)
     assert len(saved(longer).read()) == pytest.approx(len(saved(model).read()), abs=2000)
-    model.format_version = 6
+    model.format_version = 7
     with pytest.raises(ValueError, match="Upgrade"):
         algorithm.load(saved(model))
 

@@ -107,7 +107,7 @@ def test_the_preset_leaves_out_what_the_users_network_or_frames_cannot_do(frame_
 def test_the_preset_has_sprite_features_unless_the_settings_need_a_cnn(settings, extractor):
     completed = TrainSettings(**{"task": Task("ALE/Pong-v5"), "demonstrations": None} | settings).with_preset()
     assert completed.algo_kwargs["policy_kwargs"]["features_extractor_class"].endswith(extractor)
-    assert completed.algo_kwargs["action_coef"] == {"SpriteFeatures": 0.1, "SmallCNN": 1.0}[extractor]
+    assert completed.algo_kwargs["action_coef"] == {"SpriteFeatures": 0.05, "SmallCNN": 1.0}[extractor]
 
 
 @pytest.mark.parametrize(("flag", "is_frozen"), [("", True), ("--states-only", False)])
