@@ -78,8 +78,7 @@ class _StandardizingPolicy(BasePolicy):
         if isinstance(features_extractor, SpriteFeatures):  # It removes the background itself.
             if isinstance(obs, dict):
                 return obs[CONVOLVED]
-            frames = obs.contiguous().float()  # `preprocess_obs` makes one more copy, in a slower layout.
-            return features_extractor(frames.div_(255) if self._divides_by_255 else frames)
+            return features_extractor(float_frames(obs, self._divides_by_255))
         return features_extractor(self.standardizer(preprocess_obs(obs, self.observation_space, self.normalize_images)))
 
     def actor_features(self, obs: PyTorchObs) -> Tensor:
@@ -195,6 +194,12 @@ class SailMultiInputPolicy(SailPolicy):
     """``MultiInputPolicy``: :class:`SailPolicy` on SB3's ``CombinedExtractor``."""
 
     default_extractor = CombinedExtractor
+
+
+def float_frames(frames: Tensor, divide_by_255: bool) -> Tensor:
+    """Preprocess for ``SpriteFeatures``. ``preprocess_obs`` makes one more copy, in a slower layout."""
+    scaled = frames.contiguous().to(th.float32, copy=divide_by_255)  # Frames that are floats already are the caller's.
+    return scaled.div_(255) if divide_by_255 else scaled
 
 
 def sees_sprites(policy: BasePolicy) -> bool:

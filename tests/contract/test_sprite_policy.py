@@ -50,6 +50,14 @@ def test_the_features_kept_from_a_rollout_are_those_of_its_frames():
     th.testing.assert_close(kept, model.encoder(rollout.observations), atol=1e-3, rtol=0)
 
 
+def test_frames_given_as_floats_are_left_as_they_are():
+    model = on_sprites().learn(STEPS)
+    for read in (model.policy.extract_features, model.encoder):
+        frames = th.tensor(FRAMES, dtype=th.float32)
+        th.testing.assert_close(read(frames), read(th.tensor(FRAMES)))
+        np.testing.assert_array_equal(frames, FRAMES)
+
+
 def test_the_units_are_relu_unless_others_are_asked_for():
     assert on_sprites().policy.activation_fn is th.nn.ReLU
     assert on_sprites(policy_kwargs={"activation_fn": th.nn.ELU}).policy.activation_fn is th.nn.ELU
