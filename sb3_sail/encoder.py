@@ -5,15 +5,14 @@ from typing import Any, cast
 
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
+from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
-from sb3_sail.cnn import SmallCNN
 from sb3_sail.layers import Standardizer
 from sb3_sail.motion import N_MOTION_FEATURES, motion
 from sb3_sail.observations import chunks, example, has_images
-from sb3_sail.policies import ObservationStandardizer, float_frames, sees_sprites
+from sb3_sail.policies import extract, sees_sprites
 from sb3_sail.sprites import SpriteFeatures
 
 
@@ -69,11 +68,5 @@ class StateEncoder(nn.Module):
 
     def _extract(self, extractor: nn.Sequential, images: Any) -> Tensor:
         standardizer, cnn = extractor
-        divide_by_255 = self.normalize_images and is_image_space(self.space)
-        if isinstance(standardizer, ObservationStandardizer) and isinstance(cnn, SmallCNN):
-            features = cnn(standardizer.centre_frames(images, divide_by_255))
-        elif isinstance(cnn, SpriteFeatures):
-            features = cnn(float_frames(images, divide_by_255))
-        else:
-            features = extractor(preprocess_obs(images, self.space, self.normalize_images))
+        features = extract(standardizer, cnn, images, self.space, self.normalize_images)
         return th.cat([motion(images), features], 1) if self.with_motion else features

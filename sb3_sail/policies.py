@@ -71,26 +71,18 @@ class _StandardizingPolicy(BasePolicy):
     pi_features_extractor: BaseFeaturesExtractor
 
     def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> Tensor:
-        if isinstance(features_extractor, SmallCNN):
-            if isinstance(obs, dict):
-                return features_extractor.linear(obs[CONVOLVED])
-            return features_extractor(self._centre_frames(obs))
-        if isinstance(features_extractor, SpriteFeatures):  # It removes the background itself.
-            if isinstance(obs, dict):
-                return obs[CONVOLVED]
-            return features_extractor(float_frames(obs, self._divides_by_255))
-        return features_extractor(self.standardizer(preprocess_obs(obs, self.observation_space, self.normalize_images)))
+        if isinstance(obs, dict) and isinstance(features_extractor, SmallCNN):
+            return features_extractor.linear(obs[CONVOLVED])
+        if isinstance(obs, dict) and isinstance(features_extractor, SpriteFeatures):
+            return obs[CONVOLVED]
+        return extract(self.standardizer, features_extractor, obs, self.observation_space, self.normalize_images)
 
     def actor_features(self, obs: PyTorchObs) -> Tensor:
         """Return what the actor's own layers take."""
         return _StandardizingPolicy.extract_features(self, obs, self.pi_features_extractor)
 
-    @property
-    def _divides_by_255(self) -> bool:
-        return self.normalize_images and is_image_space(self.observation_space)
-
     def _centre_frames(self, frames: Tensor) -> Tensor:
-        return self.standardizer.centre_frames(frames, self._divides_by_255)
+        return self.standardizer.centre_frames(frames, _divides_by_255(self.observation_space, self.normalize_images))
 
 
 class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
@@ -196,10 +188,22 @@ class SailMultiInputPolicy(SailPolicy):
     default_extractor = CombinedExtractor
 
 
-def float_frames(frames: Tensor, divide_by_255: bool) -> Tensor:
-    """Preprocess for ``SpriteFeatures``. ``preprocess_obs`` makes one more copy, in a slower layout."""
-    scaled = frames.contiguous().to(th.float32, copy=divide_by_255)  # Frames that are floats already are the caller's.
-    return scaled.div_(255) if divide_by_255 else scaled
+def extract(
+    standardizer: nn.Module, extractor: nn.Module, observations: Any, space: spaces.Space, normalize_images: bool
+) -> Tensor:
+    """Return the features of raw observations, by the cheapest preprocessing that suits the extractor."""
+    if isinstance(extractor, SmallCNN) and isinstance(standardizer, ObservationStandardizer):
+        return extractor(standardizer.centre_frames(observations, _divides_by_255(space, normalize_images)))
+    if isinstance(extractor, SpriteFeatures):  # It removes the background itself.
+        # `preprocess_obs` makes one more copy, in a slower layout. Frames that are floats already are the caller's.
+        divides = _divides_by_255(space, normalize_images)
+        frames = observations.contiguous().to(th.float32, copy=divides)
+        return extractor(frames.div_(255) if divides else frames)
+    return extractor(standardizer(preprocess_obs(observations, space, normalize_images)))
+
+
+def _divides_by_255(space: spaces.Space, normalize_images: bool) -> bool:
+    return normalize_images and is_image_space(space)
 
 
 def sees_sprites(policy: BasePolicy) -> bool:
