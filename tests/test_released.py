@@ -1,65 +1,52 @@
-"""Files that earlier releases wrote. The arrays are what that release computed on the demonstrated states."""
+"""Files that the release wrote must open, act as they did, and go on learning."""
 
-from pathlib import Path
+import json
+import shutil
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
-from gymnasium import spaces
 
-from sb3_sail import SAIL
-from tests.ball_game import Catch
-from tests.toys import Noise, learns, random_demonstrations
+from sb3_sail.cli import main
+from tests.released.write import HERE, MODELS, demonstrations_for, outputs
 
-RELEASED = Path(__file__).parent / "released"
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # SB3 only warns of what it cannot unpickle.
 
 
-def test_a_model_of_format_1_acts_as_it_did_and_goes_on_learning(tmp_path):
-    shown = RELEASED / "demonstrations-format-1.npz"
-    model = SAIL.load(RELEASED / "sail-format-1.zip", gym.make("Pendulum-v1"), demonstrations=shown)
-    assert model.surrogate == "clipped"  # As it was trained.
-    observations = model.demonstrations[0].observations
-    before = model.predict(observations, deterministic=True)[0]
-    np.testing.assert_allclose(before, np.load(RELEASED / "sail-format-1-actions.npy"), atol=1e-5)
-
-    model.learn(128, reset_num_timesteps=False).save(tmp_path / "resumed")
-    resumed = SAIL.load(tmp_path / "resumed")
-    assert (resumed.format_version, resumed.num_timesteps) == (6, 256)
-    assert 0 < np.abs(resumed.predict(observations, deterministic=True)[0] - before).max() < 0.2
+def load(name, folder=HERE):
+    algorithm, make_env, _ = MODELS[name]
+    return algorithm.load(folder / f"{name}.zip", make_env(), "cpu", demonstrations=demonstrations_for(make_env))
 
 
-def model_of_frames(name, env=None, folder=RELEASED):
-    """Load it, and check that it computes what it did."""
-    env = env or Noise(spaces.Box(0, 255, (2, 36, 36), np.uint8), spaces.Discrete(3))
-    model = SAIL.load(folder / f"{name}.zip", env, "cpu", demonstrations=random_demonstrations(env))
-    frames = model.demonstrations[0].observations.copy()
-    logits = model.policy.get_distribution(th.tensor(frames)).distribution.logits.detach()
-    with np.load(RELEASED / f"{name}-outputs.npz") as then:
-        np.testing.assert_allclose(logits, then["logits"], atol=1e-5)
-        np.testing.assert_allclose(model.log_ratio(frames), then["log_ratio"], atol=1e-4)
-    return model
+def updates_of(model, name):
+    return int(model.get_parameters()[name]["state"][0]["step"])
 
 
-@pytest.mark.parametrize("name", ["sail-format-2", "sail-format-3"])
-def test_a_model_of_frames_computes_what_it_did_and_goes_on_learning(name):
-    model = model_of_frames(name)
-    assert (model.ratio_input, model.freeze_convolutions, model.random_steps) == ("features", False, 0)
-    assert learns(model)
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_computes_what_it_did_also_when_saved_again(name, tmp_path):
+    load(name).save(tmp_path / name)
+    with np.load(HERE / f"{name}-outputs.npz") as then:
+        for model in (load(name), load(name, tmp_path)):
+            th.testing.assert_close(outputs(model), dict(then), atol=1e-4, rtol=0)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")  # SB3 only warns of missing weights.
-def test_a_model_of_sprites_from_before_the_tracker_keeps_its_features_and_units():
-    model = model_of_frames("sail-format-4")
-    assert learns(model)
-    assert model.policy.activation_fn is th.nn.Tanh
-    assert not model.policy.features_extractor.tracker.has_ball
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_goes_on_from_its_optimizers_state(name):
+    model = load(name)
+    before = updates_of(model, "ratio_model.optimizer")
+    assert model.learn(320, reset_num_timesteps=False).num_timesteps == 640
+    assert 0 < before < updates_of(model, "ratio_model.optimizer")
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_a_model_of_a_ball_game_keeps_its_roaming_map_also_when_saved_again(tmp_path):
-    model = model_of_frames("sail-format-5", Catch())
-    assert model.policy.features_extractor.tracker.has_ball
-    assert model.ratio_settings["ceiling"] == 0.8
-    model.save(tmp_path / "sail-format-5.zip")
-    assert learns(model_of_frames("sail-format-5", Catch(), tmp_path))
+def test_a_run_folder_scores_what_it_did_and_resumes(tmp_path, capsys):
+    run = shutil.copytree(HERE / "run", tmp_path / "run")
+    evaluations = json.loads((run / "evaluations.json").read_text())
+    assert main(["evaluate", str(run), "--episodes", "2", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["returns"] == pytest.approx(evaluations[-1]["returns"], rel=1e-4)
+
+    # As if it had been stopped after cloning.
+    shutil.rmtree(run / "checkpoints" / "0000000032")
+    (run / "model.zip").unlink()
+    (run / "evaluations.json").write_text(json.dumps(evaluations[:1]))
+    assert main(["train", "--resume", str(run), "--no-progress"]) == 0
+    assert [evaluation["steps"] for evaluation in json.loads((run / "evaluations.json").read_text())] == [0, 32]
