@@ -18,18 +18,18 @@ from stable_baselines3.common.utils import FloatSchedule
 from torch import Tensor, nn
 from tqdm.auto import trange
 
-from sb3_sail.arguments import require_count, require_range, require_spaces
-from sb3_sail.averaging import WeightAverage
-from sb3_sail.cloning import ActionTerm, ActionUnits
+from sb3_sail.common.arguments import require_count, require_range, require_spaces
+from sb3_sail.common.averaging import WeightAverage
+from sb3_sail.common.observations import has_images, random_rows, to_tensors
+from sb3_sail.common.soap import Soap
 from sb3_sail.demonstrations import Demonstrations
 from sb3_sail.demonstrations.fitting import FittedDemonstrations
-from sb3_sail.encoder import StateEncoder
-from sb3_sail.frozen import ConvolvedActionTerm
-from sb3_sail.observations import has_images, random_rows, to_tensors
+from sb3_sail.heads.scores import actor_parameters
+from sb3_sail.imitation.cloning import ActionTerm, ActionUnits
+from sb3_sail.imitation.encoder import StateEncoder
+from sb3_sail.imitation.frozen import ConvolvedActionTerm
+from sb3_sail.imitation.ratio import EncodedStates, RatioModel, demonstration_distance
 from sb3_sail.policies import SailCnnPolicy, SailMultiInputPolicy, SailPolicy, sees_sprites
-from sb3_sail.ratio import EncodedStates, RatioModel, demonstration_distance
-from sb3_sail.scores import actor_parameters
-from sb3_sail.soap import Soap
 
 FORMAT_VERSION = 6
 ACTION_COEF = 0.06

@@ -5,7 +5,7 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor, nn
 
-from sb3_sail.observations import is_image
+from sb3_sail.common.observations import is_image
 
 
 class SmallCNN(BaseFeaturesExtractor):

@@ -23,9 +23,9 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
 from sb3_sail.cnn import SmallCNN
-from sb3_sail.distributions import ClippedGaussian, unchecked
-from sb3_sail.layers import Rescaler, Standardizer
-from sb3_sail.observations import chunks, is_finite, is_image
+from sb3_sail.common.distributions import ClippedGaussian, unchecked
+from sb3_sail.common.layers import Rescaler, Standardizer
+from sb3_sail.common.observations import chunks, is_finite, is_image
 from sb3_sail.sprites import SpriteFeatures
 
 # Exploration noise, as a share of half the action range.

@@ -25,13 +25,13 @@ def benchmark(
     """Run tasks x algorithms x seeds, and write a table, a summary and curves."""
     require("matplotlib", "matplotlib", "A benchmark's report")
 
-    from sb3_sail.experiments.reports import read_rows, write_report, write_rows
+    from sb3_sail.experiments.benchmark.reports import read_rows, write_report, write_rows
 
     failures = {}
     if settings.suffix == ".csv":
         rows = read_rows(settings)
     else:
-        from sb3_sail.experiments.benchmark import read_jobs, run_jobs
+        from sb3_sail.experiments.benchmark.jobs import read_jobs, run_jobs
 
         jobs = read_jobs(settings, demos_folder, tasks or (), algorithms or (), seeds or ())
         failures = run_jobs(jobs, out, processes or os.cpu_count() or 1, ray, options.say)

@@ -41,9 +41,9 @@ def evaluate(
 
     from sb3_sail.experiments import evaluation
     from sb3_sail.experiments.agents import Agent
+    from sb3_sail.experiments.media.video import check_window, filming
     from sb3_sail.experiments.run_folder import RunFolder
     from sb3_sail.experiments.runtime import torch_threads
-    from sb3_sail.experiments.video import check_window, filming
 
     seed = evaluation.EVALUATION_SEED if seed is None else seed
     # Whatever an environment prints must stay out of the JSON.

@@ -41,7 +41,7 @@ def inspect(
 
     from sb3_sail.experiments.agents import Agent
     from sb3_sail.experiments.inspection import collecting_warnings, describe, format_description
-    from sb3_sail.experiments.plots import plot_demonstrations, plot_run
+    from sb3_sail.experiments.media.plots import plot_demonstrations, plot_run
     from sb3_sail.experiments.run_folder import RunFolder
     from sb3_sail.experiments.runtime import torch_threads
 

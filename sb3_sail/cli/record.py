@@ -60,7 +60,7 @@ def record(
 
     from sb3_sail.experiments.agents import Agent
     from sb3_sail.experiments.inspection import describe, format_description
-    from sb3_sail.experiments.keyboard import record_keyboard
+    from sb3_sail.experiments.media.keyboard import record_keyboard
     from sb3_sail.experiments.run_folder import RunFolder
     from sb3_sail.experiments.runtime import torch_threads
 

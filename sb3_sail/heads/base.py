@@ -9,11 +9,11 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
 from sb3_sail import backward_td
-from sb3_sail.arguments import require_choice
+from sb3_sail.common.arguments import require_choice
+from sb3_sail.common.layers import in_blocks
+from sb3_sail.heads.scores import Scores
 from sb3_sail.heads.solvers import Gradient, LeastSquaresSolver, Problem, Solver
-from sb3_sail.layers import in_blocks
-from sb3_sail.scores import Scores
-from sb3_sail.transitions import States, Transitions
+from sb3_sail.heads.transitions import States, Transitions
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from sb3_sail.arguments import require_choice, require_range
+from sb3_sail.common.arguments import require_choice, require_range
+from sb3_sail.common.observations import example
 from sb3_sail.heads.base import Head, HeadContext
 from sb3_sail.heads.solvers import TemporalDifferenceSolver
-from sb3_sail.observations import example
-from sb3_sail.transitions import States
+from sb3_sail.heads.transitions import States
 
 N_FOURIER_FEATURES = 255
 MAX_BYTES = 2**30

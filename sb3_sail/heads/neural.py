@@ -7,13 +7,13 @@ import torch as th
 from torch import Tensor, nn
 
 from sb3_sail import backward_td
-from sb3_sail.arguments import require_range
-from sb3_sail.backprop import backprop_through
+from sb3_sail.common.arguments import require_range
+from sb3_sail.common.backprop import backprop_through
+from sb3_sail.common.layers import in_blocks, mlp, with_terminal_flag
+from sb3_sail.common.soap import Soap
 from sb3_sail.heads.base import Head, HeadContext
-from sb3_sail.layers import in_blocks, mlp, with_terminal_flag
-from sb3_sail.scores import N_PROJECTIONS
-from sb3_sail.soap import Soap
-from sb3_sail.transitions import States, Transitions
+from sb3_sail.heads.scores import N_PROJECTIONS
+from sb3_sail.heads.transitions import States, Transitions
 
 BATCH_SIZE = 256
 N_PAIRS = 32  # Of those, the steps that also serve backward TD, for which the network must see both ends.

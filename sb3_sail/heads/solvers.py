@@ -7,7 +7,7 @@ import torch as th
 from torch import Tensor, nn
 
 from sb3_sail import backward_td
-from sb3_sail.scores import MAX_PARALLEL_GRADIENTS, Scores
+from sb3_sail.heads.scores import MAX_PARALLEL_GRADIENTS, Scores
 
 FIRST_TD_STEP = 0.25
 # The step halves after this many transitions per feature, and goes on falling as 1 / t.

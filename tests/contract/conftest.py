@@ -11,5 +11,5 @@ def algorithm(request):
 @pytest.fixture(autouse=True)
 def short_warm_up(monkeypatch):
     """Let ReplaySAIL reach its policy updates within a few steps."""
-    monkeypatch.setattr("sb3_sail.replay_sail.CRITIC_WARM_UP", 2)
-    monkeypatch.setattr("sb3_sail.replay_sail.UPDATES_PER_LOG", 2)
+    monkeypatch.setattr("sb3_sail.replay_sail.algorithm.CRITIC_WARM_UP", 2)
+    monkeypatch.setattr("sb3_sail.replay_sail.algorithm.UPDATES_PER_LOG", 2)

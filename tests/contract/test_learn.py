@@ -9,7 +9,7 @@ from stable_baselines3.common.monitor import Monitor
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sb3_sail import SAIL, ReplaySAIL
-from sb3_sail.replay import sample_runs
+from sb3_sail.replay_sail.sampling import sample_runs
 from tests.toys import IMAGE, STEPS, Log, Noise, learns, quick, random_demonstrations, weights
 
 

@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from sb3_sail.experiments import benchmark, reports
-from sb3_sail.experiments.reports import Row
+from sb3_sail.experiments.benchmark import jobs as benchmark
+from sb3_sail.experiments.benchmark import reports
+from sb3_sail.experiments.benchmark.reports import Row
 from sb3_sail.experiments.run_folder import RunFolder
 
 SETTINGS = """

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from sb3_sail import Demonstrations
-from sb3_sail.experiments import tasks, video
+from sb3_sail.experiments import tasks
 from sb3_sail.experiments.errors import UsageError
 from sb3_sail.experiments.evaluation import EVALUATION_SEED, evaluate
+from sb3_sail.experiments.media import video
 from sb3_sail.experiments.run_folder import RunFolder
 from sb3_sail.experiments.tasks import Task
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from sb3_sail import SAIL, Demonstrations
-from sb3_sail.experiments import plots
+from sb3_sail.experiments.media import plots
 from sb3_sail.experiments.run_folder import RunFolder
 
 

@@ -1,0 +1,1 @@
+"""Argument checks, batches of observations, layers, distributions and optimizers."""

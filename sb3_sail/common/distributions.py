@@ -1,0 +1,71 @@
+"""SB3's two commonest distributions, without torch's check of every value.
+
+The check costs as much as a small network's forward pass, and ``torch.export`` cannot trace it.
+The algorithms check observations and gradients themselves.
+"""
+
+import math
+
+import torch as th
+from stable_baselines3.common.distributions import CategoricalDistribution, DiagGaussianDistribution, Distribution
+from torch import Tensor
+from torch.distributions import Categorical, Normal
+from torch.nn import functional as F
+
+from sb3_sail.common.layers import Rescaler
+
+
+def clipped_mean(mean: Tensor, std: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """Return the mean of a Gaussian's samples, once they are clipped to the bounds."""
+    z = th.stack([low - mean, mean - high]) / std
+    # How far samples pass each bound on average is z * cdf(z) + pdf(z), and GELU is the first term.
+    below, above = F.gelu(z).add((-0.5 * z.square()).exp(), alpha=1 / math.sqrt(2 * math.pi))
+    return mean.addcmul(std, below - above)
+
+
+class UncheckedGaussian(DiagGaussianDistribution):
+    def proba_distribution(self, mean_actions: Tensor, log_std: Tensor) -> "UncheckedGaussian":
+        self.distribution = Normal(mean_actions, log_std.exp(), validate_args=False)
+        return self
+
+
+class ClippedGaussian(UncheckedGaussian):
+    """A Gaussian whose deterministic action is the mean of what the environment gets, after clipping.
+
+    Near a bound, clipping weakens the noisy actions that the policy learned under. The Gaussian's own mean pushes
+    harder than they ever did, and that is enough to topple a walker.
+    """
+
+    def __init__(self, rescaler: Rescaler) -> None:
+        super().__init__(len(rescaler.center))
+        self._rescaler = rescaler
+
+    def mode(self) -> Tensor:
+        mean, std = self.distribution.mean, self.distribution.stddev.detach()
+        center, half_range = self._rescaler.center, self._rescaler.half_range
+        return th.where(self._rescaler.bounded, clipped_mean(mean, std, center - half_range, center + half_range), mean)
+
+    def mode_and_slope(self, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the deterministic action of this Gaussian, and its derivative in the mean."""
+        if not self._rescaler.bounded:
+            return mean, th.ones_like(mean)
+        offset, half_range = mean - self._rescaler.center, self._rescaler.half_range
+        z = th.stack([-offset, offset]).sub_(half_range).div_(std)
+        clipped = th.special.ndtr(z)
+        below, above = (z * clipped).add_(z.square().mul_(-0.5).exp_(), alpha=1 / math.sqrt(2 * math.pi))
+        return mean.addcmul(std, below - above), 1 - clipped.sum(0)
+
+
+class UncheckedCategorical(CategoricalDistribution):
+    def proba_distribution(self, action_logits: Tensor) -> "UncheckedCategorical":
+        self.distribution = Categorical(logits=action_logits, validate_args=False)
+        return self
+
+
+def unchecked(distribution: Distribution) -> Distribution:
+    """Return the same distribution without the check, where there is such a one."""
+    if type(distribution) is DiagGaussianDistribution:
+        return UncheckedGaussian(distribution.action_dim)
+    if type(distribution) is CategoricalDistribution:
+        return UncheckedCategorical(distribution.action_dim)
+    return distribution

@@ -1,0 +1,1 @@
+"""Plots, video and the keyboard."""

@@ -1,0 +1,74 @@
+"""What a head learns from: transitions between states, over a window of the last few batches."""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch as th
+from torch import Tensor
+
+from sb3_sail.imitation.ratio import EncodedStates
+
+WINDOW_BATCHES = 8
+
+
+class States(NamedTuple):
+    """A table of states, one a row."""
+
+    encoded: Tensor  # By the state encoder.
+    embedded: Tensor  # By the head's `embed`.
+    terminal: Tensor
+    ratio: Tensor  # Of demonstrated to visited states, as last estimated.
+
+    def for_ratio(self, rows: Tensor | slice = slice(None)) -> EncodedStates:
+        return EncodedStates(self.encoded[rows], self.terminal[rows])
+
+    def take(self, rows: Tensor) -> "States":
+        return States(*(column[rows] for column in self))
+
+
+def join_states(tables: Iterable[States]) -> States:
+    return States(*map(th.cat, zip(*tables, strict=True)))
+
+
+class Transitions(NamedTuple):
+    """Steps ``(s, a, s')``. All but ``states`` have the leading shape (time, environments)."""
+
+    states: States
+    before: Tensor  # The row of s in `states`.
+    after: Tensor  # The row of s'.
+    first: Tensor  # Nothing led to s.
+    done: Tensor  # The next step does not go on from s'.
+    reward: Tensor
+    projected_scores: Tensor
+
+    @property
+    def terminal(self) -> Tensor:
+        return self.states.terminal[self.after]
+
+    @property
+    def visited(self) -> EncodedStates:
+        return self.states.for_ratio(self.after.flatten())
+
+
+class Window:
+    """The last few batches, joined in time."""
+
+    def __init__(self) -> None:
+        self._batches: deque[Transitions] = deque(maxlen=WINDOW_BATCHES)
+
+    def add(self, batch: Transitions) -> Transitions:
+        """Add the newest batch, and return the whole window."""
+        if self._batches:
+            # A reset or an interrupted rollout leaves a gap, which no trace may cross.
+            last = self._batches[-1]
+            left, resumed = last.states.encoded[last.after[-1]], batch.states.encoded[batch.before[0]]
+            last.done[-1] |= ~th.isclose(left, resumed, atol=1e-3).all(1)
+        self._batches.append(batch)
+
+        shifted, offset = [], 0
+        for part in self._batches:
+            shifted.append(part._replace(before=part.before + offset, after=part.after + offset))
+            offset += len(part.states.terminal)
+        tables, *columns = zip(*shifted, strict=True)
+        return Transitions(join_states(tables), *map(th.cat, columns))

@@ -1,0 +1,1 @@
+"""What both algorithms use: cloning, the state encoder and the ratio model."""

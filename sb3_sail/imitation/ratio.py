@@ -1,0 +1,123 @@
+"""The ratio of demonstrated to visited states, which moves the head's read-out to where the head has data."""
+
+import math
+from typing import NamedTuple
+
+import torch as th
+from torch import Tensor, nn
+
+from sb3_sail.common.backprop import PerceptronBackprop
+from sb3_sail.common.layers import in_blocks, mlp, with_terminal_flag
+
+BATCH_SIZE = 128
+MAX_RATIO = 5.0
+MOMENTS_RATE = 0.05
+# A terminal state is absorbing and stands for many steps. Without this weight it would be too rare to learn.
+TERMINAL_WEIGHT = 21.0
+# A terminal state with a lower ratio is an ending that the demonstrations do not show.
+UNSHOWN_ENDING = 0.2
+# Where there are states of random play, they make up this share of those that the demonstrated ones are told from.
+RANDOM_SHARE = 0.8
+
+
+class EncodedStates(NamedTuple):
+    encoded: Tensor
+    terminal: Tensor
+
+    def sample(self, n: int) -> "EncodedStates":
+        rows = th.randint(len(self.encoded), (n,), device=self.encoded.device)
+        return EncodedStates(self.encoded[rows], self.terminal[rows])
+
+
+class RatioModel(nn.Module):
+    """Logistic regression of demonstrated against visited states, whose logit is ``log(rho / d)``.
+
+    :param n_inputs: It reads this many of an encoding's first entries.
+    :param gradient_penalty: The higher, the smoother the logit.
+    :param ending_cost: How far below zero ``ratio`` goes at an ending that the demonstrations do not show.
+    :param effective_share: The ratio is flattened until its effective sample size is this share of the visited states.
+    :param ceiling: If given, the ratio is cut off here, and does not level off at ``MAX_RATIO``.
+    """
+
+    temperature: Tensor
+    log_mean: Tensor
+
+    def __init__(
+        self,
+        n_inputs: int,
+        gradient_penalty: float,
+        ending_cost: float,
+        effective_share: float = 0.35,
+        ceiling: float | None = None,
+    ) -> None:
+        super().__init__()
+        self._gradient_penalty, self._ending_cost = gradient_penalty, ending_cost
+        self._n_inputs, self._effective_share, self._ceiling = n_inputs, effective_share, ceiling
+        self.register_buffer("temperature", th.tensor(1.0))
+        self.register_buffer("log_mean", th.tensor(0.0))
+        self.network = mlp(n_inputs + 1, 1, (128, 128))
+        self.optimizer = th.optim.Adam(self.parameters(), 1e-3, fused=True)
+
+    def forward(self, states: EncodedStates) -> Tensor:
+        """Return the log ratio."""
+        return self.network(self._inputs(states))[..., 0]
+
+    def _inputs(self, states: EncodedStates) -> Tensor:
+        return with_terminal_flag(states.encoded[..., : self._n_inputs], states.terminal)
+
+    @th.no_grad()
+    def ratio(self, states: EncodedStates) -> Tensor:
+        """Return the ratio, levelling off at ``MAX_RATIO`` so that a few states cannot make up the whole gradient."""
+        logits = in_blocks(self.network, self._inputs(states))[..., 0] / self.temperature - self.log_mean
+        if self._ceiling is None:
+            ratio = MAX_RATIO * th.sigmoid(logits - math.log(MAX_RATIO))
+        else:
+            ratio = logits.exp().clamp(max=self._ceiling)
+        # A fall forfeits the rest of the episode, of which discounting sees only the beginning.
+        return ratio - self._ending_cost * states.terminal * (1 - ratio / UNSHOWN_ENDING).relu()
+
+    @th.no_grad()
+    def update(self, visited: EncodedStates, shown: EncodedStates, random: EncodedStates | None = None) -> None:
+        """Take one step on a sample of each kind of state.
+
+        :param random: States of random play. With them, ``d`` is a mixture of their density and the visited one.
+        """
+        visited, shown = visited.sample(BATCH_SIZE), shown.sample(BATCH_SIZE)
+        unshown = visited if random is None else self._mixed(visited, random)
+        ends = [self._inputs(unshown), self._inputs(shown)]
+        # Limiting the slope between the two kinds keeps the ratio informative far from the demonstrations.
+        between = th.lerp(ends[0], ends[1], th.rand_like(ends[0][:, :1]))
+        penalties = th.full_like(between[0], self._gradient_penalty / BATCH_SIZE)
+        penalties[-1] = 0  # The terminal flag is free.
+        network = PerceptronBackprop(self.network)
+        logits = network.forward(th.cat([*ends, between]))[: 2 * BATCH_SIZE].view(2, -1)
+        errors = th.cat([logits[0].sigmoid(), -(-logits[1]).sigmoid()])  # The slope of the cross-entropy.
+        weights = th.where(th.cat([unshown.terminal, shown.terminal]), TERMINAL_WEIGHT, 1.0)
+        network.backward_with_penalty((weights * errors / BATCH_SIZE)[:, None], penalties)
+        self.optimizer.step()
+        self._track_moments(logits[0] if random is None else self(visited))
+
+    def _mixed(self, visited: EncodedStates, random: EncodedStates) -> EncodedStates:
+        random = random.sample(len(visited.terminal))
+        is_random = th.rand_like(random.encoded[:, 0]) < RANDOM_SHARE
+        encoded = random.encoded[:, : self._n_inputs].where(is_random[:, None], visited.encoded[:, : self._n_inputs])
+        return EncodedStates(encoded, random.terminal.where(is_random, visited.terminal))
+
+    def _track_moments(self, visited_logits: Tensor) -> None:
+        effective_share = 1 / (visited_logits / self.temperature).softmax(0).square().sum() / BATCH_SIZE
+        self.temperature.mul_((MOMENTS_RATE * (self._effective_share - effective_share)).exp()).clamp_(min=1)
+        self.log_mean.lerp_((visited_logits / self.temperature).logsumexp(0) - math.log(BATCH_SIZE), MOMENTS_RATE)
+
+    @th.no_grad()
+    def accuracy(self, visited: EncodedStates, shown: EncodedStates) -> float:
+        """Return the balanced accuracy: 0.5 where the two kinds of state look alike, 1 where they never do."""
+        return float((self(visited) < 0).float().mean() + (self(shown) > 0).float().mean()) / 2
+
+
+def demonstration_distance(visited: Tensor, shown: Tensor) -> float:
+    """Return the mean distance from a state to the nearest one of the other kind, per square root of a dimension.
+
+    It runs both ways, so straying from the demonstrations counts, and so does missing a part of them.
+    """
+    distances = th.cdist(visited, shown)
+    return float(distances.amin(0).mean() + distances.amin(1).mean()) / 2 / visited.shape[1] ** 0.5

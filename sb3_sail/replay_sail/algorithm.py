@@ -1,0 +1,388 @@
+"""State Aware Imitation Learning from a replay buffer."""
+
+import io
+import pathlib
+from types import MappingProxyType, SimpleNamespace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
+from stable_baselines3.common.distributions import Distribution
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.preprocessing import get_action_dim
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
+from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import VecNormalize
+from torch import Tensor
+
+from sb3_sail.backward_td import absorbing_mass
+from sb3_sail.base import AVERAGE_LAST, PRETRAIN_STEPS, WEIGHT_DECAY, ImitationAlgorithm
+from sb3_sail.common.arguments import require_count, require_range
+from sb3_sail.common.observations import require_finite, take, to_tensors
+from sb3_sail.imitation.cloning import actions_to_tensor
+from sb3_sail.imitation.ratio import BATCH_SIZE as RATIO_BATCH_SIZE
+from sb3_sail.imitation.ratio import EncodedStates
+from sb3_sail.replay_sail.critic import Critic, n_step_targets
+from sb3_sail.replay_sail.sampling import Minibatch, Runs, cut_off_last_step, sample_runs
+
+SelfReplaySAIL = TypeVar("SelfReplaySAIL", bound="ReplaySAIL")
+
+LEARNING_RATE = LinearSchedule(1.5e-3, 1e-5, 1.0)
+NOISE_SCALE = LinearSchedule(1.0, 0.5, 1.0)
+ACTION_COEF = 0.2
+TRANSITIONS_PER_UPDATE = 8
+UPDATES_PER_ROUND = 4
+UPDATES_PER_POLICY_UPDATE = 2
+UPDATES_PER_LOG = 128
+# An untrained critic's slope, scaled to unit size, would undo the cloning.
+CRITIC_WARM_UP = 500
+# The ratio's denominator is the present policy's distribution, so it learns from the latest steps only.
+RATIO_WINDOW = 20_000
+# Values of about 10, which Adam reaches quickly and resolves finely.
+GAIN_SCALE = 0.3
+TERMS = ("state", "reward")
+
+
+class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
+    """SAIL's gradient in forward order, from a replay buffer, in the place of SAC, TD3 or DQN.
+
+    It needs about a third of the environment steps that :class:`SAIL` does, and computes more for each.
+    The arguments that are not listed here are :class:`SAIL`'s.
+
+    :param buffer_size: Transitions that the replay buffer holds
+    :param learning_starts: Steps to collect, with the cloned policy, before the first update
+    :param tau: How far the target critic follows the critic at each update
+    :param gamma: Discount, below 1
+    :param train_freq: Update after this many steps, or a tuple such as ``(2, "episode")``
+    :param gradient_steps: Updates after each rollout. By default one for every eight transitions, and at -1 one each
+    :param action_noise: Noise for Box actions, on top of the policy's own
+    :param replay_buffer_class: By default, SB3's for the observation space
+    :param replay_buffer_kwargs: Arguments for the replay buffer
+    :param optimize_memory_usage: Store each observation once, as in SB3. An episode's last one is then lost
+    :param n_steps: Steps in each TD target
+    """
+
+    action_space_types = (spaces.Box, spaces.Discrete)
+    # Its ratio model takes more updates than SAIL's, and the policy climbs the slope, so it is held smoother.
+    ratio_settings = MappingProxyType({"gradient_penalty": 0.3, "ending_cost": 0.0})
+    # Beyond the bounds the critic's slope goes on pushing, where SAIL's scores cancel.
+    bounds_coef = 20.0
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule = LEARNING_RATE,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 2000,
+        batch_size: int = 256,
+        tau: float = 0.01,
+        gamma: float = 0.98,
+        train_freq: int | tuple[int, str] = 1,
+        gradient_steps: int | None = None,
+        action_noise: ActionNoise | None = None,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int = 3,
+        *,
+        ent_coef: float = 0.0,
+        max_grad_norm: float = 10.0,
+        use_sde: bool = False,
+        sde_sample_freq: int = -1,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        demonstrations: Any = None,
+        action_coef: float = ACTION_COEF,
+        state_coef: float = 1.0,
+        reward_coef: float | None = None,
+        weight_decay: float = WEIGHT_DECAY,
+        pretrain_steps: int = PRETRAIN_STEPS,
+        noise_scale: float | Schedule = NOISE_SCALE,
+        average_last: float = AVERAGE_LAST,
+    ) -> None:
+        OffPolicyAlgorithm.__init__(
+            self,
+            policy,
+            env,
+            learning_rate,
+            buffer_size,
+            learning_starts,
+            batch_size,
+            tau,
+            gamma,
+            train_freq,
+            # SB3 then passes `train` the number of transitions collected.
+            gradient_steps=-1 if gradient_steps is None else gradient_steps,
+            action_noise=action_noise,
+            replay_buffer_class=replay_buffer_class,
+            replay_buffer_kwargs=replay_buffer_kwargs,
+            optimize_memory_usage=optimize_memory_usage,
+            n_steps=n_steps,
+            policy_kwargs=policy_kwargs,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            verbose=verbose,
+            device=device,
+            support_multi_env=True,
+            seed=seed,
+            use_sde=use_sde,
+            sde_sample_freq=sde_sample_freq,
+            sde_support=False,  # It would write `use_sde` into `policy_kwargs`, which PPO then could not take.
+        )
+        self._set_objective(
+            demonstrations,
+            action_coef,
+            state_coef,
+            reward_coef,
+            weight_decay,
+            pretrain_steps,
+            noise_scale,
+            average_last,
+        )
+        self.ent_coef = ent_coef
+        self.max_grad_norm = max_grad_norm
+        self._updates_follow_transitions = gradient_steps is None
+        self._unused_transitions = 0
+        if _init_setup_model:
+            self._setup_model()
+
+    def _check_arguments(self) -> None:
+        super()._check_arguments()
+        if self.gamma == 1:
+            raise ValueError("`gamma` must be below 1 for ReplaySAIL, whose values would not be finite. SAIL takes 1.")
+        require_range("tau", self.tau, 0, 1, exclusive=True)
+        require_range("learning_starts", self.learning_starts, 0)
+        require_count("gradient_steps", self.gradient_steps, -1)
+        require_count("buffer_size", self.buffer_size)
+        require_count("n_steps", self.n_steps)
+
+    def _setup_policy(self) -> None:
+        """As SB3 does, but with a plain buffer whatever `n_steps` is, and an actor-critic policy."""
+        self._setup_lr_schedule()
+        self.set_random_seed(self.seed)
+        self._convert_train_freq()
+        if self.replay_buffer_class is None:
+            is_dict = isinstance(self.observation_space, spaces.Dict)
+            self.replay_buffer_class = DictReplayBuffer if is_dict else ReplayBuffer
+        if self.replay_buffer is None:
+            self.replay_buffer = self.replay_buffer_class(
+                self.buffer_size,
+                self.observation_space,
+                self.action_space,
+                device=self.device,
+                n_envs=self.n_envs,
+                optimize_memory_usage=self.optimize_memory_usage,
+                **self.replay_buffer_kwargs,
+            )
+        self.policy = self.policy_class(  # type: ignore[assignment]
+            self.observation_space, self.action_space, self.lr_schedule, use_sde=self.use_sde, **self.policy_kwargs
+        ).to(self.device)
+        # What SB3's off-policy loop asks of an actor under gSDE.
+        self.actor = SimpleNamespace(reset_noise=self.policy.reset_noise, get_std=lambda: self.policy.log_std.exp())  # type: ignore[assignment]
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        discrete = isinstance(self.action_space, spaces.Discrete)
+        n_actions = self.policy.action_net.out_features if discrete else get_action_dim(self.action_space)
+        self.critic = Critic(self.encoder.n_features, n_actions, len(TERMS), discrete).to(self.device)  # type: ignore[arg-type]
+        self._shown: EncodedStates | None = None
+        self._minibatches: list[Minibatch] = []
+
+    def learn(
+        self: SelfReplaySAIL,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int = 4,
+        tb_log_name: str = "ReplaySAIL",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+    ) -> SelfReplaySAIL:
+        """Clone, on the first call only, then learn from the environment. ``learn(0)`` clones and stops."""
+        if reset_num_timesteps or self._last_obs is None:
+            cut_off_last_step(self._buffer)
+        self._shown, self._minibatches = None, []
+        with self._own_random_stream():
+            return super().learn(
+                total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+            )
+
+    def load_replay_buffer(self, path: str | pathlib.Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
+        """Load what ``save_replay_buffer`` wrote. As in SB3 it is a pickle, so load only files that you trust.
+
+        :param truncate_last_traj: Whether the environment goes on from elsewhere than the buffer's last step.
+        """
+        super().load_replay_buffer(path, truncate_last_traj)
+        if truncate_last_traj:
+            cut_off_last_step(self._buffer)
+
+    @property
+    def _buffer(self) -> ReplayBuffer:
+        assert self.replay_buffer is not None
+        return self.replay_buffer
+
+    @property
+    def _normalizer(self) -> VecNormalize | None:
+        """The wrapper whose raw observations the buffer holds. SB3 can store those only if it comes last."""
+        normalizer = self._vec_normalize_env
+        return normalizer if normalizer and normalizer.observation_space == self.observation_space else None
+
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        require_finite(self._last_obs, "observation", self.num_timesteps)
+        # No warm-up with uniform actions: the cloned policy finds far better states.
+        with th.no_grad():
+            distribution = self.policy.get_distribution(to_tensors(self._last_obs, self.observation_space, self.device))
+            actions = self._for_environment(distribution.sample())
+        if not isinstance(self.action_space, spaces.Box):
+            return actions, actions
+        low, high = self.action_space.low, self.action_space.high
+        scaled = 2 * (actions - low) / np.where(high > low, high - low, 1) - 1
+        if action_noise is None:
+            return actions, scaled
+        scaled = (scaled + action_noise()).clip(-1, 1)
+        return self.policy.unscale_action(scaled), scaled
+
+    def _store_transition(
+        self,
+        replay_buffer: ReplayBuffer,
+        buffer_action: np.ndarray,
+        new_obs: np.ndarray | dict[str, np.ndarray],
+        reward: np.ndarray,
+        dones: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        ends = [
+            infos[env]["terminal_observation"] for env in np.flatnonzero(dones) if "terminal_observation" in infos[env]
+        ]
+        for observations in (new_obs, *ends):
+            require_finite(observations, "observation", self.num_timesteps)
+        if self.reward_coef:
+            require_finite(reward, "reward", self.num_timesteps)
+        wrapper, self._vec_normalize_env = self._vec_normalize_env, self._normalizer
+        super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+        self._vec_normalize_env = wrapper
+
+    def train(self, gradient_steps: int, batch_size: int) -> None:
+        """Update the ratio, the critic and the policy, each at its own pace."""
+        # `load` leaves the buffer empty, and a few steps, drawn over and over, would mislead all three.
+        if self._buffer.size() * self.n_envs < self.learning_starts and not self._buffer.full:
+            return
+        if self._updates_follow_transitions and self.gradient_steps < 0:
+            total = self._unused_transitions + gradient_steps
+            gradient_steps, self._unused_transitions = divmod(total, TRANSITIONS_PER_UPDATE)
+        for _ in range(gradient_steps):
+            self._minibatches = self._minibatches or self._start_round(batch_size)
+            batch = self._minibatches.pop()
+            self._update_critic(batch)
+            if self._n_updates >= CRITIC_WARM_UP and self._n_updates % UPDATES_PER_POLICY_UPDATE == 0:
+                self._update_policy(batch, logging=self._n_updates % UPDATES_PER_LOG == 0)
+            self._n_updates += 1
+        self._average_weights()
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+
+    def _start_round(self, batch_size: int) -> list[Minibatch]:
+        """Update the ratio, then draw the minibatches that use it. Their targets cost far less when made together."""
+        runs = sample_runs(self._buffer, UPDATES_PER_ROUND * batch_size, self.n_steps, self._normalizer)
+        self._fit_encoder(runs.reached)
+        self._update_ratio(logging=self._n_updates % UPDATES_PER_LOG < UPDATES_PER_ROUND)
+        actions = actions_to_tensor(runs.actions, self.policy)
+        whole = (runs.observations, self.encoder(runs.observations), actions, self._targets(runs))
+        parts = (slice(start, start + batch_size) for start in range(0, len(actions), batch_size))
+        return [Minibatch(*(take(column, rows) for column in whole)) for rows in parts]
+
+    def _update_ratio(self, logging: bool) -> None:
+        if self._fitted is None:
+            return
+        if logging or self._shown is None:
+            observations, terminal = self._demonstrated_states()
+            self._shown = EncodedStates(self.encoder(observations), terminal)
+        self.ratio_model.update(self._recent_states(RATIO_BATCH_SIZE), self._shown)
+        if logging:
+            self._log_closeness(self._recent_states(2048, newest=2048), self._shown)
+
+    def _recent_states(self, n: int, newest: int = RATIO_WINDOW) -> EncodedStates:
+        runs = sample_runs(self._buffer, n, 1, self._normalizer, newest)
+        return EncodedStates(self.encoder(runs.reached), runs.terminal[0])
+
+    def _update_critic(self, batch: Minibatch) -> None:
+        error = self.critic.update(batch.states, batch.actions, batch.targets, self.tau)
+        self.logger.record("sail/td_error", error.sqrt().item())
+
+    @th.no_grad()
+    def _targets(self, runs: Runs) -> Tensor:
+        reached = self.encoder(runs.reached)
+        gain = reached.new_zeros(*runs.valid.shape, len(TERMS))
+        if self._fitted is not None:
+            # The ratio moves with the policy, so it is computed now and never stored.
+            ratio = self.ratio_model.ratio(EncodedStates(reached, runs.terminal.flatten())).view_as(runs.valid)
+            gain[..., 0] = ratio * absorbing_mass(runs.terminal, self.gamma)
+        if self.reward_coef:
+            gain[..., 1] = runs.rewards
+
+        batch_size = runs.valid.shape[1]
+        last = (runs.valid.sum(0) - 1) * batch_size + th.arange(batch_size, device=self.device)
+        distribution = self.policy.get_distribution(take(runs.reached, last))
+        if self._action_units is None:
+            values = self.critic.action_values(reached[last], target=True)
+            value_after = (distribution.distribution.probs[..., None] * values).sum(1)  # type: ignore[union-attr]
+        else:
+            mean = self._action_units.scale(distribution.mode()).clamp(-1, 1)
+            value_after = self.critic(reached[last], (mean + 0.1 * th.randn_like(mean)).clamp(-1, 1), target=True)
+        return n_step_targets(GAIN_SCALE * gain, runs.valid, runs.terminal, value_after, self.gamma)
+
+    def _update_policy(self, batch: Minibatch, logging: bool) -> None:
+        self.policy.set_training_mode(True)
+        self._update_learning_rate(self.policy.optimizer)
+        self._scale_noise()
+        observations, states, actions, _ = batch
+        action_term = self._action_term if self.action_coef else None
+        if action_term is not None:
+            observations, actions = action_term.append_sample(observations, actions)
+        distribution = self.policy.get_distribution(observations)
+        coefs = self._return_coefs
+        terms = {name: self._value_loss(distribution, states, TERMS.index(name)) for name in coefs}
+        losses = self._regularizers(distribution, len(states))
+        if action_term is not None:
+            terms["action"] = action_term.losses(distribution, actions)[len(states) :].mean()
+            coefs["action"] = self.action_coef
+        weighted = {name: coefs[name] * term for name, term in terms.items()}
+        loss = sum((losses | weighted).values(), states.new_zeros(()))
+        if logging:
+            self._log_terms(weighted)
+            self.logger.record("train/loss", loss.item())
+            for name, term in terms.items():
+                self.logger.record(f"sail/{name}_loss", term.item())
+        if loss.requires_grad:
+            self._step(self.policy.optimizer, loss)
+        self.policy.set_training_mode(False)
+
+    def _value_loss(self, distribution: Distribution, states: Tensor, term: int) -> Tensor:
+        """Return a loss whose gradient ascends one of the critic's values, at unit size."""
+        if self._action_units is None:
+            output = distribution.distribution.probs[: len(states)]  # type: ignore[union-attr]
+            with th.no_grad():
+                values = self.critic.action_values(states)[..., term]
+                slope = values - (output * values).sum(1, keepdim=True)
+        else:
+            output = self._action_units.scale(distribution.mode()[: len(states)])
+            actions = output.detach().clamp(-1, 1).requires_grad_()
+            (slope,) = th.autograd.grad(self.critic(states, actions)[:, term].sum(), actions)
+        return -(output * slope).sum(1).mean() / slope.square().sum(1).mean().sqrt().clamp_min(1e-8)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "actor", "_shown", "_minibatches"]
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        names, tensors = super()._get_torch_save_params()
+        return [*names, "critic", "critic.optimizer"], tensors

@@ -1,0 +1,60 @@
+"""From SB3's rollout buffer to transitions. The buffer does not say where a step that ended an episode led."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import Tensor
+
+from sb3_sail.common.observations import map_observations, require_finite, take, to_tensors
+
+
+class Rollout(NamedTuple):
+    """A table of observations, whose first rows are the buffer's in time-major order, and the steps between them."""
+
+    observations: PyTorchObs
+    terminal: Tensor
+    # As in `Transitions`:
+    before: Tensor
+    after: Tensor
+    first: Tensor
+    done: Tensor
+
+
+class EpisodeEnds:
+    """Notes the true last observations during a rollout.
+
+    :param absorbing: If false, as at gamma = 1, an episode's end is an ordinary step to the next start state.
+    """
+
+    def __init__(self, absorbing: bool) -> None:
+        self._absorbing = absorbing
+        self._steps: list[tuple[int, int]] = []
+        self._observations: list[Any] = []
+        self._terminal: list[bool] = []
+
+    def note(self, time: int, new_obs: Any, dones: np.ndarray, infos: list[dict[str, Any]], num_timesteps: int) -> None:
+        for env in np.flatnonzero(dones).tolist() if self._absorbing else ():
+            last = infos[env].get("terminal_observation", take(new_obs, env))
+            require_finite(last, "last observation of an episode", num_timesteps)
+            self._steps.append((time, env))
+            self._observations.append(last)
+            self._terminal.append(not infos[env].get("TimeLimit.truncated", False))
+
+    def read(self, buffer: RolloutBuffer, last_obs: Any) -> Rollout:
+        """Join the full buffer, the observations that follow it, and the episodes' ends."""
+        n_envs, n_steps = buffer.n_envs, buffer.buffer_size * buffer.n_envs
+        parts = [buffer.observations, last_obs, *self._observations]
+        tensors = [to_tensors(part, buffer.observation_space, buffer.device) for part in parts]
+        observations = map_observations(lambda *rows: th.cat([row.to(rows[0].dtype) for row in rows]), *tensors)
+
+        before = np.arange(n_steps).reshape(-1, n_envs)
+        after, done = before + n_envs, np.zeros_like(before, dtype=bool)
+        for row, step in enumerate(self._steps, n_steps + n_envs):
+            after[step], done[step] = row, True
+        terminal = np.array([False] * (n_steps + n_envs) + self._terminal)
+        first = (buffer.episode_starts > 0) & self._absorbing
+        columns = (th.as_tensor(x, device=buffer.device) for x in (terminal, before, after, first, done))
+        return Rollout(observations, *columns)

@@ -1,0 +1,5 @@
+"""Fixed features for games with a still background. All that knows of sprites or balls is here."""
+
+from sb3_sail.sprites.features import SpriteFeatures
+
+__all__ = ["SpriteFeatures"]
