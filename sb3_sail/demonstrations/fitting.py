@@ -40,7 +40,8 @@ class FittedDemonstrations:
         self.episode_starts[stops - lengths] = True
         self.terminals = np.zeros(self.n_steps, dtype=bool)
         self.terminals[stops - 1] = [episode.terminated for episode in demonstrations]
-        self.terminals[stops[lengths == _time_limit(env)] - 1] = False
+        self.time_limit = _time_limit(env)
+        self.terminals[stops[lengths == self.time_limit] - 1] = False
 
         self._frame_before = np.arange(self.n_steps) + np.repeat((frame_stops - n_frames) - (stops - lengths), lengths)
         self._frame_after = self._frame_before + 1

@@ -10,7 +10,6 @@ from sb3_sail.demonstrations.wrappers import Normalize, Stack, Transpose
 # Smaller rows are copied into one array, which samples faster. Larger ones, such as images, stay where they are.
 _LARGE_ROW_BYTES = 1024
 _VALUES_PER_CHUNK = 2**21
-_MIN_STD = 0.01
 # So large that the observations of training no longer move the statistics.
 _FITTED_COUNT = 1e9
 
@@ -42,7 +41,8 @@ class Frames:
             if isinstance(stage, Normalize) and stage.wrapper.training and stage.wrapper.norm_obs:
                 mean, variance = self._moments(n_before)
                 stage.statistics.mean = mean
-                stage.statistics.var = np.where(variance == 0, 1.0, np.maximum(variance, _MIN_STD**2))
+                # The wrapper adds its epsilon again, which would otherwise drown observations in small units.
+                stage.statistics.var = _without_constants(mean, variance) - stage.wrapper.epsilon
                 stage.statistics.count = _FITTED_COUNT
 
     def _moments(self, n_stages: int) -> tuple[np.ndarray, np.ndarray]:
@@ -82,3 +82,9 @@ class Frames:
         for episode, places in zip(touched, np.split(order, firsts)[1:], strict=True):
             batch[places] = self._blocks[episode][frames[places] - self._starts[episode]]
         return batch
+
+
+def _without_constants(mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """A column that varies only by rounding has no scale of its own, and takes the median of the others."""
+    varies = variance > np.square(1e-7 * np.abs(mean) + 1e-11)
+    return np.where(varies, variance, np.median(variance[varies]) if varies.any() else 1.0)

@@ -199,8 +199,19 @@ def test_normalizers_take_the_statistics_of_the_demonstrations_and_keep_them():
     fitted.fit_normalizers()
     list(shown_by(env, 20))
     np.testing.assert_allclose(env.obs_rms.mean, rows.mean(axis=0), atol=1e-4)
-    np.testing.assert_allclose(np.sqrt(env.obs_rms.var), [rows[:, 0].std(), 0.01, 1], rtol=1e-3)
+    np.testing.assert_allclose(env.obs_rms.var[0], rows[:, 0].var(), rtol=1e-3)
     assert fitted.observations(np.arange(200))[:, 0].std() == pytest.approx(1, abs=1e-3)
+
+
+def test_units_do_not_change_normalized_observations():
+    rows = np.random.default_rng(0).normal([50, 0, 0], [3, 0.01, 0], (200, 3))
+    normalized = []
+    for unit in (1, 0.001):
+        env = VecNormalize(bare(vector()))
+        FittedDemonstrations(Demonstrations.from_arrays(rows * unit), env).fit_normalizers()
+        normalized.append(env.normalize_obs((rows + np.array([0, 0, 1])) * unit))
+    np.testing.assert_allclose(*normalized, atol=1e-4)
+    np.testing.assert_allclose(normalized[1].std(axis=0), [1, 1, 0], atol=1e-3)
 
 
 def test_each_normalizer_is_fitted_to_what_reaches_it_unless_frozen():
