@@ -34,12 +34,7 @@ FLAGS_BY_ARGUMENT = {"trusted=": "--trusted", "max_bytes=": "--max-gib", "column
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """
-    Run the command. A user's mistake is one line on standard error.
-
-    :param arguments: By default those of the process.
-    :return: The exit status.
-    """
+    """Run the command. A user's mistake is one line on standard error."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning

@@ -23,13 +23,7 @@ from sb3_sail.experiments.tasks import Task
 
 @dataclass(frozen=True)
 class Agent:
-    """
-    What it takes to act.
-
-    :param model: A model or a bare policy.
-    :param task: The environment.
-    :param normalization: The observation statistics that it was trained with.
-    """
+    """What it takes to act."""
 
     model: Any
     task: Task
@@ -37,13 +31,7 @@ class Agent:
 
     @classmethod
     def from_run(cls, run: RunFolder, checkpoint_steps: int | None = None, device: str = "auto") -> "Agent":
-        """
-        Load a run's policy.
-
-        :param run: The run.
-        :param checkpoint_steps: Which checkpoint. By default the latest.
-        :param device: Torch device.
-        """
+        """Load a run's policy."""
         check_device(device)
         task = run.settings.task
         checkpoint = run.checkpoint(checkpoint_steps)
@@ -51,23 +39,12 @@ class Agent:
 
     @classmethod
     def from_sb3(cls, path: Path, task: Task, statistics: Path | None = None, trusted: bool = False) -> "Agent":
-        """
-        Load the policy of a model that any SB3 algorithm saved.
-
-        :param path: The model's zip file.
-        :param task: The environment.
-        :param statistics: A pickled ``VecNormalize``, or a run's ``normalization.npz``.
-        :param trusted: Allow unpickling ``statistics``.
-        """
+        """Load the policy of a model that any SB3 algorithm saved."""
         normalization = None if statistics is None else _load_statistics(statistics, trusted)
         return cls(_load_policy(path), task, normalization)
 
     def make_env(self, seed: int) -> VecEnv:
-        """
-        One environment with a time limit, wrapped as the policy expects.
-
-        :param seed: Its seed.
-        """
+        """One environment with a time limit, wrapped as the policy expects."""
         env = self.task.with_time_limit().make_vec_env(1, seed, self._normalizer_before_stacking())
         if self.normalization is not None and self._normalizer_before_stacking() is None:
             env = self.normalization(env)
@@ -75,11 +52,7 @@ class Agent:
         return env
 
     def with_env_kwargs(self, env_kwargs: dict[str, Any]) -> "Agent":
-        """
-        The same policy in a changed environment.
-
-        :param env_kwargs: Added to the task's own.
-        """
+        """The same policy in a changed environment."""
         agent = replace(self, task=replace(self.task, env_kwargs=self.task.env_kwargs | env_kwargs))
         if env_kwargs:
             agent.make_env(seed=0).close()

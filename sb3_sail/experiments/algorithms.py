@@ -9,11 +9,7 @@ CLASS_NAMES = {"sail": "SAIL", "replay-sail": "ReplaySAIL"}
 
 
 def algorithm_class(name: str) -> Any:
-    """
-    Import an algorithm.
-
-    :param name: A key of ``CLASS_NAMES``.
-    """
+    """Import an algorithm."""
     if name not in CLASS_NAMES:
         raise UsageError(f"unknown algorithm {name!r}; choose {' or '.join(CLASS_NAMES)}")
     return getattr(sb3_sail, CLASS_NAMES[name])

@@ -19,11 +19,7 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("^None$"), ["
 
 
 def parse_value(text: str | bytes) -> Any:
-    """
-    Read YAML.
-
-    :param text: A value, or a whole document.
-    """
+    """Read YAML."""
     try:
         return yaml.load(text, _Loader)
     except yaml.YAMLError as error:
@@ -31,11 +27,7 @@ def parse_value(text: str | bytes) -> Any:
 
 
 def parse_assignments(assignments: Iterable[str] | None) -> dict[str, Any]:
-    """
-    Read ``NAME=VALUE`` pairs. A dot in a name reaches into a dict.
-
-    :param assignments: Such as ``policy_kwargs.net_arch=[64, 64]``.
-    """
+    """Read ``NAME=VALUE`` pairs. A dot reaches into a dict, as in ``policy_kwargs.net_arch=[64, 64]``."""
     arguments: dict[str, Any] = {}
     for assignment in assignments or ():
         name, _, text = assignment.partition("=")
@@ -49,12 +41,7 @@ def parse_assignments(assignments: Iterable[str] | None) -> dict[str, Any]:
 
 
 def merge(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """
-    Combine two dicts, and the dicts inside them.
-
-    :param base: The starting values.
-    :param overrides: The values that win.
-    """
+    """Combine two dicts, and the dicts inside them."""
     merged = dict(base)
     for key, value in overrides.items():
         both_dicts = isinstance(value, dict) and isinstance(base.get(key), dict)
@@ -63,12 +50,7 @@ def merge(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
 
 
 def build_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
-    """
-    Turn plain data into what an algorithm takes.
-
-    :param arguments: In these, ``import:torch.nn.Tanh`` stands for that object,
-        and ``linear:3e-4`` for a schedule that falls from that value to zero.
-    """
+    """Turn ``import:torch.nn.Tanh`` into that object, and ``linear:3e-4`` into a schedule that falls to zero."""
     return {name: _build(name, value) for name, value in arguments.items()}
 
 

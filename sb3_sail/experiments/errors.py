@@ -9,13 +9,7 @@ class UsageError(ValueError):
 
 
 def require(module: str, package: str, purpose: str) -> ModuleType:
-    """
-    Import an optional dependency.
-
-    :param module: What to import.
-    :param package: What ``pip install`` calls it.
-    :param purpose: What it is needed for, as the subject of a sentence.
-    """
+    """Import an optional dependency. ``purpose`` is the subject of the sentence that asks for it."""
     try:
         return import_module(module)
     except ImportError as error:

@@ -9,6 +9,7 @@ import numpy as np
 from stable_baselines3.common.type_aliases import PolicyPredictor
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_sail.common.observations import map_observations
 from sb3_sail.experiments.tasks import Normalizer, Task
 
 # Episode i of every evaluation has this seed plus i. Training refuses these seeds.
@@ -56,19 +57,7 @@ def evaluate(
     watcher: Watcher | None = None,
     film_first: bool = False,
 ) -> Evaluation:
-    """
-    Play episodes side by side, with one batched ``predict`` a step. An episode that has ended costs nothing more.
-
-    :param policy: A model or a policy.
-    :param task: Where to play.
-    :param n_episodes: How many episodes.
-    :param normalizer: The frozen observation statistics that the policy was trained with.
-    :param seed: Seed of the first episode; the others count up from it.
-    :param deterministic: Take the likeliest action, not a sampled one.
-    :param render: Show the episodes in a window, one after another.
-    :param watcher: Sees every observation.
-    :param film_first: Let the first episode's environment render images, for the watcher.
-    """
+    """Play episodes side by side, with one batched ``predict`` a step. An episode that has ended costs nothing more."""
     task = task.with_time_limit()
     returns, lengths = [0.0] * n_episodes, [0] * n_episodes
     width = 1 if render else SIDE_BY_SIDE
@@ -84,23 +73,13 @@ def evaluate(
     return Evaluation(returns, lengths)
 
 
-def concatenate(batches: list[Any]) -> Any:
-    """
-    Join batches of observations.
-
-    :param batches: Arrays, or dicts of arrays.
-    """
-    if isinstance(batches[0], dict):
-        return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
-    return np.concatenate(batches)
-
-
 def _play(
     policy: PolicyPredictor, envs: dict[int, VecEnv], deterministic: bool, watcher: Watcher | None
 ) -> Iterator[tuple[int, float]]:
     playing = {episode: env.reset() for episode, env in envs.items()}
     while playing:
-        actions, _ = policy.predict(concatenate(list(playing.values())), deterministic=deterministic)
+        batch = map_observations(lambda *parts: np.concatenate(parts), *playing.values())
+        actions, _ = policy.predict(batch, deterministic=deterministic)
         for episode, action in zip(list(playing), actions, strict=True):
             if watcher is not None:
                 watcher(episode, envs[episode], playing[episode])

@@ -13,11 +13,7 @@ PARTIAL_PREFIX = ".partial-"
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """
-    Give a path beside ``path`` at which to make a file or a folder, and move it into place if the block succeeds.
-
-    :param path: The final path.
-    """
+    """Give a path beside ``path`` at which to make a file or a folder, and move it into place if the block succeeds."""
     partial = path.with_name(PARTIAL_PREFIX + path.name)
     _remove(partial)
     try:
@@ -31,12 +27,7 @@ def atomically(path: Path) -> Iterator[Path]:
 
 
 def prepare_output(path: Path, overwrite: bool) -> None:
-    """
-    Make sure that a file can be written, before the work that fills it begins.
-
-    :param path: The file. Its folder is created.
-    :param overwrite: Whether it may replace an existing file.
-    """
+    """Make sure that a file can be written, before the work that fills it begins."""
     if path.is_dir():
         raise UsageError(f"{path} is a folder; give a file name")
     if path.exists() and not overwrite:

@@ -16,13 +16,7 @@ from sb3_sail.experiments.tasks import Task
 
 
 def describe(demonstrations: Demonstrations, task: Task | None = None) -> dict[str, Any]:
-    """
-    Summarise demonstrations.
-
-    :param demonstrations: The episodes.
-    :param task: An environment that they must fit.
-    :raises DemonstrationError: If they do not.
-    """
+    """Summarise demonstrations."""
     parts: dict[str, list[np.ndarray]] = {}
     for episode in demonstrations:
         for name, array in named_arrays(episode.observations):
@@ -46,11 +40,7 @@ def describe(demonstrations: Demonstrations, task: Task | None = None) -> dict[s
 
 
 def format_description(description: dict[str, Any]) -> str:
-    """
-    Lay out a summary for a terminal.
-
-    :param description: What ``describe`` returned, with a run's ``evaluations`` if there are any.
-    """
+    """Lay out a summary for a terminal."""
     episodes, terminated = description["episodes"], description["terminated"]
     rows = [
         ("episodes", f"{episodes} ({terminated} terminated, {episodes - terminated} cut off)"),
@@ -71,11 +61,7 @@ def format_description(description: dict[str, Any]) -> str:
 
 @contextmanager
 def collecting_warnings(messages: list[str]) -> Iterator[None]:
-    """
-    Gather a block's warnings in place of showing them.
-
-    :param messages: Their texts are appended to this.
-    """
+    """Gather a block's warnings in place of showing them."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         yield

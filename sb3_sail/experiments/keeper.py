@@ -18,14 +18,9 @@ ECHO_SECONDS = 1.0
 
 
 class RunKeeper(BaseCallback):
-    """
-    Save checkpoints, evaluate after cloning and at each quarter, and turn Ctrl-C into a saved stop.
+    """Save checkpoints, evaluate after cloning and at each quarter, and turn Ctrl-C into a saved stop.
 
     Evaluations are only reported: nothing here chooses a policy by them.
-
-    :param run: The folder.
-    :param total_steps: The length of the whole run.
-    :param report: Takes a line of progress after each evaluation.
     """
 
     def __init__(self, run: RunFolder, total_steps: int, report: Callable[[str], None]) -> None:

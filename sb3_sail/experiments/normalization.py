@@ -17,46 +17,27 @@ WHOLE = ""
 
 @dataclass(frozen=True)
 class Normalization:
-    """
-    A snapshot of what a ``VecNormalize`` does to observations. Rewards are left as they are.
+    """A snapshot of what a ``VecNormalize`` does to observations. Rewards are left as they are."""
 
-    :param statistics: Running mean and variance by Dict key.
-    :param clip_obs: Largest magnitude of a normalised value.
-    :param epsilon: Added to the variance.
-    """
-
-    statistics: dict[str, RunningMeanStd]
+    statistics: dict[str, RunningMeanStd]  # By Dict key.
     clip_obs: float
     epsilon: float
 
     @classmethod
     def of(cls, env: VecNormalize | None) -> "Normalization | None":
-        """
-        Copy the statistics of a wrapper, if it normalises observations.
-
-        :param env: The wrapper.
-        """
+        """Copy the statistics of a wrapper, if it normalises observations."""
         if env is None or not env.norm_obs:
             return None
         statistics = env.obs_rms if isinstance(env.obs_rms, dict) else {WHOLE: env.obs_rms}
         return cls({key: rms.copy() for key, rms in statistics.items()}, env.clip_obs, env.epsilon)
 
     def fits(self, space: spaces.Space) -> bool:
-        """
-        Whether the statistics have the shapes of these observations.
-
-        :param space: An observation space.
-        """
+        """Whether the statistics have the shapes of these observations."""
         parts = space.spaces if isinstance(space, spaces.Dict) else {WHOLE: space}
         return all(key in parts and parts[key].shape == rms.mean.shape for key, rms in self.statistics.items())
 
     def __call__(self, env: VecEnv, training: bool = False) -> VecNormalize:
-        """
-        Wrap environments so that they normalise with these statistics.
-
-        :param env: The environments.
-        :param training: Go on updating a copy of the statistics.
-        """
+        """Wrap environments so that they normalise with a copy of these statistics."""
         if not self.fits(env.observation_space):
             shapes = ", ".join(f"{key} {rms.mean.shape}".strip() for key, rms in self.statistics.items())
             raise UsageError(f"the normalisation statistics, of shape {shapes}, do not fit {env.observation_space}")
@@ -69,11 +50,7 @@ class Normalization:
         return wrapped
 
     def save(self, path: Path) -> None:
-        """
-        Write an ``.npz`` file.
-
-        :param path: Where.
-        """
+        """Write an ``.npz`` file."""
         arrays: dict = {"format_version": FORMAT_VERSION, "clip_obs": self.clip_obs, "epsilon": self.epsilon}
         for key, rms in self.statistics.items():
             arrays |= {f"mean:{key}": rms.mean, f"var:{key}": rms.var, f"count:{key}": rms.count}
@@ -81,31 +58,19 @@ class Normalization:
 
     @classmethod
     def load(cls, path: Path) -> "Normalization":
-        """
-        Read what ``save`` wrote.
-
-        :param path: The file.
-        """
+        """Read what ``save`` wrote."""
         with np.load(path) as arrays:
             if arrays["format_version"] > FORMAT_VERSION:
                 raise UsageError(f"{path} was written by a newer sb3-sail; upgrade to read it")
             statistics = {}
             for key in (name.removeprefix("mean:") for name in arrays.files if name.startswith("mean:")):
                 rms = statistics[key] = RunningMeanStd()
-                rms.mean, rms.var, rms.count = (
-                    arrays[f"mean:{key}"],
-                    arrays[f"var:{key}"],
-                    float(arrays[f"count:{key}"]),
-                )
+                rms.mean, rms.var, rms.count = (arrays[f"{name}:{key}"] for name in ("mean", "var", "count"))
             return cls(statistics, float(arrays["clip_obs"]), float(arrays["epsilon"]))
 
 
 def start_normalizing(env: VecEnv) -> VecNormalize:
-    """
-    Wrap environments in a fresh ``VecNormalize`` for their real-valued observations.
-
-    :param env: The environments.
-    """
+    """Wrap environments in a fresh ``VecNormalize`` for their real-valued observations."""
     space = env.observation_space
     if isinstance(space, spaces.Dict):
         keys = [key for key, part in space.spaces.items() if _is_real_valued(part)]

@@ -35,22 +35,13 @@ PACKAGES = ("sb3-sail", "stable-baselines3", "gymnasium", "numpy", "mujoco", "al
 
 
 class Checkpoint:
-    """
-    A folder with a model and, if it was trained under ``VecNormalize``, the statistics of the same moment.
-
-    :param path: The folder, named after the number of steps learned from.
-    :param algo: The algorithm's command-line name.
-    """
+    """A folder with a model and, if it was trained under ``VecNormalize``, the statistics of the same moment."""
 
     def __init__(self, path: Path, algo: str) -> None:
         self.path, self.algo, self.steps = path, algo, int(path.name)
 
     def load_model(self, **kwargs: Any) -> Any:
-        """
-        Load the model.
-
-        :param kwargs: Passed to the algorithm's ``load``.
-        """
+        """Load the model."""
         try:
             return algorithm_class(self.algo).load(self.path / MODEL_FILE, **kwargs)
         except ValueError as error:
@@ -63,11 +54,7 @@ class Checkpoint:
 
 
 class RunFolder:
-    """
-    The folder of one run.
-
-    :param path: Where it is, or will be.
-    """
+    """The folder of one run."""
 
     def __init__(self, path: Path | str) -> None:
         self.path = Path(path)
@@ -78,12 +65,7 @@ class RunFolder:
 
     @classmethod
     def fresh(cls, settings: TrainSettings, parent: Path = Path("runs")) -> "RunFolder":
-        """
-        Make an empty folder named after the task and the time.
-
-        :param settings: The run.
-        :param parent: Where to make it.
-        """
+        """Make an empty folder named after the task and the time."""
         stem = re.sub(r"[^\w.-]", "-", f"{settings.task.env_id}_{settings.algo}_{datetime.now():%Y%m%d-%H%M%S}")
         parent.mkdir(parents=True, exist_ok=True)
         for attempt in count(1):
@@ -127,12 +109,7 @@ class RunFolder:
             yield
 
     def start(self, settings: TrainSettings, command: str | None) -> None:
-        """
-        Record what is about to run.
-
-        :param settings: The completed settings.
-        :param command: The command line, if there was one.
-        """
+        """Record what is about to run."""
         self.check_unused()
         record = {
             "format_version": FORMAT_VERSION,
@@ -169,11 +146,7 @@ class RunFolder:
             raise UsageError(f"{path} is damaged: {type(error).__name__}: {error}") from error
 
     def save_demonstrations(self, demonstrations: Demonstrations | None) -> None:
-        """
-        Keep a copy of the episodes, so that the run goes on with the same ones whatever happens to their source.
-
-        :param demonstrations: The episodes in use.
-        """
+        """Keep a copy of the episodes, so that the run goes on with the same ones whatever happens to their source."""
         if demonstrations is not None and not self._demonstrations_path.exists():
             demonstrations.save(self._demonstrations_path)
 
@@ -193,11 +166,7 @@ class RunFolder:
         return sorted(found, key=lambda checkpoint: checkpoint.steps)
 
     def checkpoint(self, steps: int | None = None) -> Checkpoint:
-        """
-        One checkpoint.
-
-        :param steps: Which. By default the latest.
-        """
+        """One checkpoint."""
         checkpoints = {checkpoint.steps: checkpoint for checkpoint in self.checkpoints()}
         if not checkpoints:
             raise UsageError(f"{self.path} has no checkpoint yet; go on with: sb3-sail train --resume {self.path}")
@@ -206,11 +175,7 @@ class RunFolder:
         return checkpoints[max(checkpoints) if steps is None else steps]
 
     def save_checkpoint(self, model: BaseAlgorithm) -> None:
-        """
-        Add a checkpoint, then drop the older ones that were not evaluated.
-
-        :param model: The model, between two rollouts.
-        """
+        """Add a checkpoint, then drop the older ones that were not evaluated."""
         path = self._checkpoints_path / f"{model.num_timesteps:010d}"
         if path.exists():
             return
@@ -242,11 +207,7 @@ class RunFolder:
             raise UsageError(f"{self._evaluations_path} is damaged: {error}") from error
 
     def add_evaluation(self, evaluation: dict[str, Any]) -> None:
-        """
-        Append to ``evaluations.json``.
-
-        :param evaluation: Plain data.
-        """
+        """Append to ``evaluations.json``."""
         text = json.dumps([*self.evaluations(), evaluation], indent=2)
         with atomically(self._evaluations_path) as partial:
             partial.write_text(text + "\n", encoding="utf-8")

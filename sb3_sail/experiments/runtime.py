@@ -7,18 +7,13 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.utils import get_device
 
+from sb3_sail.common.observations import has_images
 from sb3_sail.experiments.errors import UsageError
-from sb3_sail.experiments.settings import has_images
 
 
 @contextmanager
 def torch_threads(threads: int | None, observation_space: spaces.Space) -> Iterator[None]:
-    """
-    Set torch's thread count for a block.
-
-    :param threads: How many. None is one for small networks, which more threads only slow, and no change for a CNN.
-    :param observation_space: What the policy sees.
-    """
+    """Set torch's threads for a block: by default one, since more only slow a small network, but all for a CNN."""
     before = th.get_num_threads()
     th.set_num_threads(threads or (before if has_images(observation_space) else 1))
     try:
@@ -28,11 +23,7 @@ def torch_threads(threads: int | None, observation_space: spaces.Space) -> Itera
 
 
 def check_device(device: str) -> None:
-    """
-    Refuse a device that torch does not know or cannot reach.
-
-    :param device: A torch device, or ``"auto"``.
-    """
+    """Refuse a device that torch does not know or cannot reach."""
     try:
         th.empty(0, device=get_device(device) if device == "auto" else device)
     except (RuntimeError, AssertionError, ImportError) as error:

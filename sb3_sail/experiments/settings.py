@@ -116,11 +116,7 @@ class TrainSettings:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "TrainSettings":
-        """
-        Undo ``to_dict``.
-
-        :param data: Its result, in which tuples may have become lists.
-        """
+        """Undo ``to_dict``."""
         task = Task(**data["task"] | {"imports": tuple(data["task"]["imports"])})
         source = data["demonstrations"]
         if source is not None:
@@ -130,21 +126,7 @@ class TrainSettings:
 
 
 def default_policy(observation_space: spaces.Space) -> str:
-    """
-    SB3's policy for these observations.
-
-    :param observation_space: What the policy sees.
-    """
+    """SB3's policy for these observations."""
     if isinstance(observation_space, spaces.Dict):
         return "MultiInputPolicy"
-    return "CnnPolicy" if has_images(observation_space) else "MlpPolicy"
-
-
-def has_images(observation_space: spaces.Space) -> bool:
-    """
-    Whether any part of an observation is an image.
-
-    :param observation_space: What the policy sees.
-    """
-    parts = observation_space.values() if isinstance(observation_space, spaces.Dict) else [observation_space]
-    return any(is_image_space(part) for part in parts)
+    return "CnnPolicy" if is_image_space(observation_space) else "MlpPolicy"

@@ -13,16 +13,7 @@ from sb3_sail.experiments.errors import UsageError
 
 @dataclass(frozen=True)
 class DemonstrationSource:
-    """
-    A recipe for demonstrations.
-
-    :param locations: Files, folders, Minari ids or ``bundled:hopper``.
-    :param episodes: Keep only this many, from the start.
-    :param trusted: As in ``Demonstrations.load``.
-    :param max_bytes: As in ``Demonstrations.load``.
-    :param columns: As in ``Demonstrations.load``.
-    :param states_only: Leave the actions out.
-    """
+    """A recipe for demonstrations."""
 
     locations: tuple[str, ...]
     episodes: int | None = None
@@ -52,11 +43,7 @@ class DemonstrationSource:
 
 
 def episode_returns(demonstrations: Demonstrations) -> list[float] | None:
-    """
-    The return of each episode, or None if rewards were not stored.
-
-    :param demonstrations: The episodes.
-    """
+    """The return of each episode, or None if rewards were not stored."""
     rewards = [episode.rewards for episode in demonstrations if episode.rewards is not None]
     if len(rewards) < len(demonstrations):
         return None

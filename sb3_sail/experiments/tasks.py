@@ -68,11 +68,7 @@ class Task:
         return replace(self, env_kwargs={**self.env_kwargs, "max_episode_steps": FALLBACK_TIME_LIMIT})
 
     def make_env(self, render_mode: str | None = None) -> gym.Env:
-        """
-        One environment, showing observations as demonstrations store them.
-
-        :param render_mode: Gymnasium's render mode.
-        """
+        """One environment, showing observations as demonstrations store them."""
         kwargs = self.env_kwargs | ({"render_mode": render_mode} if render_mode else {})
         if self.is_atari:
             require("cv2", "opencv-python-headless", "An Atari game")
@@ -85,14 +81,7 @@ class Task:
     def make_vec_env(
         self, n_envs: int, seed: int, normalizer: Normalizer | None = None, render_mode: str | None = None
     ) -> VecEnv:
-        """
-        Environments side by side, showing observations as the policy takes them.
-
-        :param n_envs: How many.
-        :param seed: Seed of the first; the others count up from it.
-        :param normalizer: Wraps the environments in a ``VecNormalize``, before frames are stacked.
-        :param render_mode: Gymnasium's render mode.
-        """
+        """Environments side by side, showing observations as the policy takes them."""
         env = make_vec_env(lambda: self.make_env(render_mode), n_envs, seed)
         if normalizer is not None:
             env = normalizer(env)
@@ -105,11 +94,7 @@ class Task:
 
 
 def import_user_module(module: str) -> None:
-    """
-    Import a module that is installed or lies in the current folder.
-
-    :param module: Its dotted name.
-    """
+    """Import a module that is installed or lies in the current folder."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:

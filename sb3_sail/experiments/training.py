@@ -27,13 +27,7 @@ from sb3_sail.experiments.tasks import Normalizer
 
 @dataclass(frozen=True)
 class TrainResult:
-    """
-    What a run came to.
-
-    :param run: Its folder.
-    :param demonstrator_return: Mean return of the demonstrations, if they hold rewards.
-    :param evaluations: The contents of ``evaluations.json``.
-    """
+    """What a run came to."""
 
     run: RunFolder
     demonstrator_return: float | None
@@ -49,11 +43,7 @@ class TrainResult:
 
 
 class RunInterrupted(KeyboardInterrupt):
-    """
-    Ctrl-C or SIGTERM stopped a run, which ``resume`` can go on with.
-
-    :param run: Its folder.
-    """
+    """Ctrl-C or SIGTERM stopped a run, which ``resume`` can go on with."""
 
     def __init__(self, run: RunFolder) -> None:
         super().__init__(str(run.path))
@@ -68,15 +58,7 @@ def train(
     progress_bar: bool = False,
     report: Callable[[str], None] = lambda line: None,
 ) -> TrainResult:
-    """
-    Start a run. Settings that cannot work are refused before its folder is made.
-
-    :param settings: What to run.
-    :param out: A new or empty folder. By default a fresh one under ``runs``.
-    :param command: The command line to record.
-    :param progress_bar: Show SB3's progress bar.
-    :param report: Takes lines of progress.
-    """
+    """Start a run. Settings that cannot work are refused before its folder is made."""
     if out is not None:
         RunFolder(out).check_unused()
     demonstrations = None
@@ -101,15 +83,7 @@ def resume(
     progress_bar: bool = False,
     report: Callable[[str], None] = lambda line: None,
 ) -> TrainResult:
-    """
-    Go on with a run from its last whole checkpoint, or from the start if it has none.
-
-    :param path: The run's folder.
-    :param threads: In place of the run's own setting.
-    :param device: In place of the run's own setting.
-    :param progress_bar: Show SB3's progress bar.
-    :param report: Takes lines of progress.
-    """
+    """Go on with a run from its last whole checkpoint, or from the start if it has none."""
     run = RunFolder(path)
     settings = replace(run.settings, threads=threads or run.settings.threads, device=device or run.settings.device)
     with run.locked(), ExitStack() as stack:

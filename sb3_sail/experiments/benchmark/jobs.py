@@ -22,13 +22,7 @@ SECTIONS = ("format_version", "seeds", "common", "tasks", "algorithms")
 
 @dataclass(frozen=True)
 class Job:
-    """
-    One run.
-
-    :param flags: Those of ``sb3-sail train``, without ``--out``.
-    :param expert: The return that scores 1.
-    :param random: The return that scores 0.
-    """
+    """One run."""
 
     task: str
     algorithm: str
@@ -77,15 +71,7 @@ def read_jobs(
     algorithms: Collection[str] = (),
     seeds: Sequence[int] = (),
 ) -> list[Job]:
-    """
-    Read a settings file.
-
-    :param path: The file.
-    :param demos_folder: Where its demonstrations lie. By default beside it.
-    :param tasks: Keep only these.
-    :param algorithms: Keep only these.
-    :param seeds: In place of the file's.
-    """
+    """Read a settings file."""
     try:
         settings = parse_value(path.read_bytes())
     except UsageError as error:
@@ -150,16 +136,7 @@ def _flags(values: dict[str, Any]) -> Iterator[str]:
 def run_jobs(
     jobs: Sequence[Job], out: Path, processes: int, ray_address: str | None, report: Callable[[str], None]
 ) -> dict[Job, str]:
-    """
-    Run the jobs that are not finished. One that was interrupted goes on from its checkpoint.
-
-    :param jobs: What to run.
-    :param out: The folder that holds the runs.
-    :param processes: Local runs at a time.
-    :param ray_address: Run on this Ray cluster instead. Its nodes must see the same files under the same paths.
-    :param report: Takes a line as each run ends.
-    :return: Why each failed job failed.
-    """
+    """Run the jobs that are not finished. One that was interrupted goes on from its checkpoint."""
     commands = {job: job.command(out) for job in jobs if not job.is_finished(out)}
     report(f"{len(jobs) - len(commands)} of {len(jobs)} runs are already finished")
     failures = {}

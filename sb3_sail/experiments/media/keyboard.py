@@ -28,16 +28,7 @@ def record_keyboard(
     seed: int = 0,
     report: Callable[[str], None] = lambda line: None,
 ) -> Demonstrations:
-    """
-    Open a window and record what the player does. Escape or Ctrl-C stops early and keeps what was played.
-
-    :param task: What to play.
-    :param n_episodes: The window closes after this many.
-    :param keys: Actions by key name, as in ``keys.yml``. By default those for this environment.
-    :param fps: Steps a second. By default the environment's own pace.
-    :param seed: Seed of the first episode; the others count up from it.
-    :param report: Takes the instructions, and a line after each episode.
-    """
+    """Open a window and record what the player does. Escape or Ctrl-C stops early and keeps what was played."""
     pygame = require("pygame", "gymnasium[classic-control]", "Recording from the keyboard")
     from gymnasium.utils.play import play
 

@@ -27,12 +27,7 @@ PIXEL_STRIDE = 4
 
 
 def plot_demonstrations(demonstrations: Demonstrations, path: Path) -> None:
-    """
-    Draw the first episode's observations and actions, and every episode's return or length.
-
-    :param demonstrations: The episodes.
-    :param path: An image file; its suffix picks the format.
-    """
+    """Draw the first episode's observations and actions, and every episode's return or length."""
     figure = _new_figure(path, (10, 8))
     observation_axes, action_axes, episode_axes = figure.subplots(3, 1)
     first = demonstrations[0]
@@ -53,13 +48,7 @@ def plot_demonstrations(demonstrations: Demonstrations, path: Path) -> None:
 
 
 def plot_run(agent: Agent, demonstrations: Demonstrations, path: Path) -> None:
-    """
-    Draw the demonstrated against the visited states, and the ratio along the first demonstrations.
-
-    :param agent: A trained SAIL model and its task.
-    :param demonstrations: What it imitated.
-    :param path: An image file; its suffix picks the format.
-    """
+    """Draw the demonstrated against the visited states, and the ratio along the first demonstrations."""
     figure = _new_figure(path, (12, 5))
     state_axes, ratio_axes = figure.subplots(1, 2)
     with closing(agent.make_env(seed=0)) as env:

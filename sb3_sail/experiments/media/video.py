@@ -34,13 +34,7 @@ def has_display() -> bool:
 
 
 def check_window(task: Task, render_mode: str, purpose: str) -> None:
-    """
-    Refuse to open a window that nobody could see.
-
-    :param task: What it would show.
-    :param render_mode: The mode that the environment must have.
-    :param purpose: What the window is for, as the subject of a sentence.
-    """
+    """Refuse to open a window that nobody could see."""
     with task.make_env() as env:
         _check_renders(env, task, render_mode)
         # Naming an SDL driver is how pygame's users ask for a window elsewhere, or for none.
@@ -50,12 +44,7 @@ def check_window(task: Task, render_mode: str, purpose: str) -> None:
 
 @contextmanager
 def filming(task: Task, path: Path) -> Iterator[Watcher]:
-    """
-    Give a watcher that films an evaluation's first episode.
-
-    :param task: The environment.
-    :param path: An ``.mp4`` file.
-    """
+    """Give a watcher that films an evaluation's first episode."""
     if path.suffix.lower() != ".mp4":
         raise UsageError(f"videos are written as MP4, so {path} must end in .mp4")
     require("imageio_ffmpeg", "imageio[ffmpeg]", "A video")

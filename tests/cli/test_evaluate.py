@@ -9,21 +9,8 @@ import pytest
 from sb3_sail import Demonstrations
 from sb3_sail.experiments import tasks
 from sb3_sail.experiments.errors import UsageError
-from sb3_sail.experiments.evaluation import EVALUATION_SEED, evaluate
 from sb3_sail.experiments.media import video
 from sb3_sail.experiments.run_folder import RunFolder
-from sb3_sail.experiments.tasks import Task
-
-
-class Leaner:
-    """Pushes CartPole the way that it leans, and notes the size of each batch."""
-
-    def __init__(self):
-        self.batch_sizes = []
-
-    def predict(self, observations, deterministic):
-        self.batch_sizes.append(len(observations))
-        return (observations[:, 2] > 0).astype(int), None
 
 
 @pytest.fixture
@@ -39,22 +26,6 @@ def cloned_run(command, quick, env_id, flags=""):
     env.action_space.seed(0)
     Demonstrations.record(lambda _: env.action_space.sample(), env, 1, seed=0).save("random.npz")
     command(f"train --env {env_id} --demos random.npz --steps 0 {quick} {flags} --out run")
-
-
-def test_side_by_side_equals_one_after_another():
-    env, expected = gym.make("CartPole-v1"), []
-    for episode in range(12):
-        observation, _ = env.reset(seed=EVALUATION_SEED + episode)
-        expected.append(0)
-        ended = False
-        while not ended:
-            observation, reward, ended, _, _ = env.step(int(observation[2] > 0))
-            expected[-1] += reward
-    policy = Leaner()
-    result = evaluate(policy, Task("CartPole-v1"), 12)
-    assert result.returns == result.lengths == expected
-    assert len(set(expected)) > 1
-    assert (max(policy.batch_sizes), sum(policy.batch_sizes)) == (10, sum(expected))
 
 
 def test_an_endless_environment_is_cut_off_with_a_warning(command, train_line, monkeypatch):

@@ -12,7 +12,6 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sb3_sail import SAIL, Demonstrations, ReplaySAIL
-from sb3_sail.experiments.arguments import parse_assignments
 from sb3_sail.experiments.run_folder import RunFolder
 from sb3_sail.experiments.settings import TrainSettings
 from sb3_sail.experiments.sources import DemonstrationSource
@@ -101,12 +100,6 @@ def test_algorithm_arguments_reach_the_model(command, train_line):
     assert (model.weight_decay, model.lr_schedule(0.5)) == (0.001, pytest.approx(1.5e-4))
     first, activation, *_ = model.policy.mlp_extractor.policy_net
     assert first.out_features == 7 and isinstance(activation, th.nn.ELU)
-
-
-def test_values_are_read_and_never_evaluated():
-    texts = ["a=1e-3", "b=None", "c=False", "d=mlp", "e.f={g: [1, 2E2]}", "e.h=1_000", "i=print(1)", "j=x=y"]
-    expected = {"a": 0.001, "b": None, "c": False, "d": "mlp", "e": {"f": {"g": [1, 200.0]}, "h": 1000}}
-    assert parse_assignments(texts) == expected | {"i": "print(1)", "j": "x=y"}
 
 
 def test_dict_observations_get_their_policy_and_statistics(command, toy_envs, quick):

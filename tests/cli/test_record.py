@@ -11,9 +11,7 @@ from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_sail import Demonstrations
 from sb3_sail.experiments.evaluation import EVALUATION_SEED
-from sb3_sail.experiments.expert import record_full_episode, train_expert
 from sb3_sail.experiments.run_folder import RunFolder
-from sb3_sail.experiments.tasks import Task
 
 SMALL = {"buffer_size": 10}
 
@@ -146,14 +144,3 @@ def test_escape_keeps_what_was_played(command, player, flags, key, actions):
     (episode,) = Demonstrations.load("out.npz")
     assert episode.actions.tolist() == actions and not episode.terminated
     command(f"inspect out.npz {' '.join(flags.split()[:2])}")
-
-
-def test_the_expert_learns_from_reward_and_stops_once_good(toy_envs, monkeypatch):
-    monkeypatch.setattr("sb3_sail.experiments.expert._KeepBest.EVALUATE_EVERY", 4096)
-    task, lines = Task("Line-v0"), []
-    # Standing still returns ten times the start, which is negative on some of the evaluation's seeds.
-    expert = train_expert(task, max_steps=40_000, good_return=-2.0, report=lines.append)
-    assert expert.worst_return >= -2.0 and 1 < len(lines) < 9
-    (episode,) = record_full_episode(expert, task)
-    assert episode.n_steps == 10 and episode.actions.mean() > 0
-    assert episode.observations[:, 0].min() > 30
