@@ -13,6 +13,7 @@ lint: .venv/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 docs: .venv/.has-dev
 	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet docs site

@@ -12,7 +12,6 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
-from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
 from stable_baselines3.common.torch_layers import (
     BaseFeaturesExtractor,
     CombinedExtractor,
@@ -22,18 +21,18 @@ from stable_baselines3.common.torch_layers import (
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
-from sb3_sail.cnn import SmallCNN
 from sb3_sail.common.distributions import ClippedGaussian, unchecked
+from sb3_sail.common.extractors import Extractor, is_fixed, preprocess
 from sb3_sail.common.layers import Rescaler, Standardizer
-from sb3_sail.common.observations import chunks, is_finite, is_image
-from sb3_sail.sprites import SpriteFeatures
+from sb3_sail.common.observations import chunks, example, is_finite, is_image
 
 # Exploration noise, as a share of half the action range.
 ACTION_STD = 0.2
 # gSDE sums one noise term per hidden unit, so each must be smaller.
 SDE_STD = 0.03
-# The key under which frames that have passed the convolutions stand in for observations.
-CONVOLVED = "convolved"
+SB3_EXTRACTORS = (FlattenExtractor, NatureCNN, CombinedExtractor)
+# The key under which the output of an extractor's first stage stands in for observations.
+FIRST_STAGE = "output of the first stage"
 
 
 class ObservationStandardizer(nn.Module):
@@ -55,41 +54,25 @@ class ObservationStandardizer(nn.Module):
             return observations | {key: self.parts[index](observations[key]) for key, index in self._indices.items()}
         return self.parts[0](observations) if self._indices else observations
 
-    def centre_frames(self, frames: Tensor, divide_by_255: bool) -> Tensor:
-        """Preprocess and standardise for ``SmallCNN``. A copy for each operation costs a third of its update."""
-        # Stacking puts the channels last four times as fast as `to(memory_format=...)` does.
-        frames = th.stack(frames.unbind(1), -1).permute(0, 3, 1, 2).float()
-        if divide_by_255:
-            frames.div_(255)
-        return frames.sub_(self.get_buffer("parts.0.mean")[None].contiguous(memory_format=th.channels_last))
-
 
 class _StandardizingPolicy(BasePolicy):
     """Sits below ``ActorCriticPolicy``, where every one of its paths to the features passes."""
 
     standardizer: ObservationStandardizer
-    pi_features_extractor: BaseFeaturesExtractor
 
     def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> Tensor:
-        if isinstance(obs, dict) and isinstance(features_extractor, SmallCNN):
-            return features_extractor.linear(obs[CONVOLVED])
-        if isinstance(obs, dict) and isinstance(features_extractor, SpriteFeatures):
-            return obs[CONVOLVED]
-        return extract(self.standardizer, features_extractor, obs, self.observation_space, self.normalize_images)
+        if isinstance(obs, dict) and FIRST_STAGE in obs and isinstance(features_extractor, Extractor):
+            return features_extractor.stages()[1](obs[FIRST_STAGE])
+        return features_extractor(self._inputs(obs, features_extractor))
 
-    def actor_features(self, obs: PyTorchObs) -> Tensor:
-        """Return what the actor's own layers take."""
-        return _StandardizingPolicy.extract_features(self, obs, self.pi_features_extractor)
-
-    def _centre_frames(self, frames: Tensor) -> Tensor:
-        return self.standardizer.centre_frames(frames, _divides_by_255(self.observation_space, self.normalize_images))
+    def _inputs(self, obs: PyTorchObs, extractor: nn.Module) -> PyTorchObs:
+        return self.standardizer(preprocess(obs, extractor, self.observation_space, self.normalize_images))
 
 
 class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
     """``MlpPolicy``. It takes every argument of SB3's ``ActorCriticPolicy``; those below differ.
 
-    :param net_arch: By default two layers of 128 units, two of 64 after ``SmallCNN``, none after ``NatureCNN``,
-        and 256 and 128 after ``SpriteFeatures``.
+    :param net_arch: By default two layers of 128 units, none after ``NatureCNN``, or those that an ``Extractor`` names.
     :param activation_fn: By default SiLU: a smooth policy, cloned from one episode, falls far less often.
     :param ortho_init: By default off: cloning generalises better from PyTorch's smaller initial weights.
     :param log_std_init: By default, noise of 0.2 of half the action range.
@@ -113,8 +96,9 @@ class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
         **kwargs: Any,
     ) -> None:
         extractor = kwargs.setdefault("features_extractor_class", self.default_extractor)
-        if net_arch is None and extractor not in (NatureCNN, SmallCNN):
-            net_arch = [256, 128] if extractor is SpriteFeatures else [128, 128]
+        is_own = isinstance(extractor, type) and issubclass(extractor, Extractor)
+        if net_arch is None and extractor is not NatureCNN:
+            net_arch = list((extractor if is_own else Extractor).net_arch)
         if kwargs.get("optimizer_class", th.optim.Adam) is th.optim.Adam and kwargs.get("optimizer_kwargs") is None:
             kwargs["optimizer_kwargs"] = {"fused": True}
         default_log_std = math.log(SDE_STD if kwargs.get("use_sde") else ACTION_STD)
@@ -130,7 +114,7 @@ class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
         )
         self.action_dist = unchecked(self.action_dist)
         if standardize_inputs is None:
-            standardize_inputs = extractor in (FlattenExtractor, NatureCNN, SmallCNN, CombinedExtractor)
+            standardize_inputs = extractor.standardize_inputs if is_own else extractor in SB3_EXTRACTORS
         self.standardize_inputs = standardize_inputs
         self.standardizer = ObservationStandardizer(observation_space)
         self.rescaler = None
@@ -143,19 +127,20 @@ class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
                 self.log_std.data += (half_range if self.log_std.shape[-1] > 1 else half_range.mean()).log()
 
     def fit_inputs(self, observations: PyTorchObs) -> None:
-        """Standardise the inputs on these observations, or fit ``SpriteFeatures`` to them."""
-        parts: list[SpriteFeatures | ObservationStandardizer]
-        parts = [module for module in self.children() if isinstance(module, SpriteFeatures)]
-        for part in parts or ([self.standardizer] if self.standardize_inputs else []):
-            part.fit(preprocess_obs(observations, self.observation_space, self.normalize_images))  # type: ignore[arg-type]
+        """Standardise the inputs on these observations, and fit any ``Extractor`` to them."""
+        if self.standardize_inputs:
+            self.standardizer.fit(preprocess(observations, self, self.observation_space, self.normalize_images))
+        for extractor in self.children():
+            if isinstance(extractor, Extractor):
+                extractor.fit(self._inputs(observations, extractor))
 
     @th.no_grad()
-    def convolve(self, frames: PyTorchObs) -> dict[str, Tensor]:
-        """Apply ``SmallCNN``'s convolutions or ``SpriteFeatures``. ``get_distribution`` takes this for the frames."""
-        if sees_sprites(self):
-            return {CONVOLVED: th.cat([self.actor_features(part) for part in chunks(frames)])}
-        convolutions = self.pi_features_extractor.get_submodule("convolutions")
-        return {CONVOLVED: th.cat([convolutions(self._centre_frames(part)) for part in chunks(frames)])}  # type: ignore[arg-type]
+    def first_stage(self, observations: PyTorchObs) -> dict[str, Tensor]:
+        """Run the ``Extractor``'s first stage. ``get_distribution`` takes the result in place of the observations."""
+        extractor = self.pi_features_extractor
+        assert isinstance(extractor, Extractor)
+        stage = extractor.stages()[0]
+        return {FIRST_STAGE: th.cat([stage(self._inputs(part, extractor)) for part in chunks(observations)])}
 
     def obs_to_tensor(self, observation: np.ndarray | dict[str, np.ndarray]) -> tuple[PyTorchObs, bool]:
         # Nothing further on would notice, and `predict` would return NaN as an action.
@@ -188,27 +173,25 @@ class SailMultiInputPolicy(SailPolicy):
     default_extractor = CombinedExtractor
 
 
-def extract(
-    standardizer: nn.Module, extractor: nn.Module, observations: Any, space: spaces.Space, normalize_images: bool
-) -> Tensor:
-    """Return the features of raw observations, by the cheapest preprocessing that suits the extractor."""
-    if isinstance(extractor, SmallCNN) and isinstance(standardizer, ObservationStandardizer):
-        return extractor(standardizer.centre_frames(observations, _divides_by_255(space, normalize_images)))
-    if isinstance(extractor, SpriteFeatures):  # It removes the background itself.
-        # `preprocess_obs` makes one more copy, in a slower layout. Frames that are floats already are the caller's.
-        divides = _divides_by_255(space, normalize_images)
-        frames = observations.contiguous().to(th.float32, copy=divides)
-        return extractor(frames.div_(255) if divides else frames)
-    return extractor(standardizer(preprocess_obs(observations, space, normalize_images)))
+def first_stage_of(policy: BasePolicy) -> nn.Module | None:
+    """Return the module that ``policy.first_stage`` runs, if the policy has that method and an ``Extractor``."""
+    extractor = policy.pi_features_extractor
+    return extractor.stages()[0] if hasattr(policy, "first_stage") and isinstance(extractor, Extractor) else None
 
 
-def _divides_by_255(space: spaces.Space, normalize_images: bool) -> bool:
-    return normalize_images and is_image_space(space)
+def has_fixed_features(policy: BasePolicy) -> bool:
+    return first_stage_of(policy) is not None and is_fixed(policy.pi_features_extractor)  # type: ignore[arg-type]
 
 
-def sees_sprites(policy: BasePolicy) -> bool:
-    """Whether a policy's features never change with learning. Those of a subclass of ``SpriteFeatures`` might."""
-    return isinstance(policy, SailPolicy) and type(policy.pi_features_extractor) is SpriteFeatures
+def actor_parameters(policy: ActorCriticPolicy) -> dict[str, nn.Parameter]:
+    """Return the parameters that actions depend on: a shared features extractor's, and not the value network's."""
+    named = {name: parameter for name, parameter in policy.named_parameters() if parameter.requires_grad}
+    policy.set_training_mode(False)
+    with th.enable_grad():
+        distribution = policy.get_distribution(example(policy.observation_space, policy.device))
+        log_prob = distribution.log_prob(distribution.mode().detach()).sum()
+    gradients = th.autograd.grad(log_prob, list(named.values()), allow_unused=True)
+    return {name: named[name] for name, gradient in zip(named, gradients, strict=True) if gradient is not None}
 
 
 def action_bounds(policy: BasePolicy) -> tuple[Tensor, Tensor]:

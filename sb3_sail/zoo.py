@@ -4,11 +4,28 @@ import argparse
 import sys
 from importlib import import_module
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import yaml
 
 import sb3_sail
+from sb3_sail.defaults import PRESETS
 from sb3_sail.experiments.algorithms import CLASS_NAMES
 
-SETTINGS_FOLDER = Path(__file__).with_name("zoo_settings")
+ATARI_PIPELINE = {"env_kwargs": {"frameskip": 1}, "env_wrapper": "sb3_sail.envs.atari.wrap_atari", "frame_stack": 4}
+
+
+def settings(algo: str) -> dict[str, dict[str, Any]]:
+    """Return the command's presets for an algorithm as Zoo takes them. It passes keys it does not know to the class."""
+    preset = PRESETS["default"][algo]
+    default = {"policy": "MlpPolicy", "n_envs": preset["n_envs"], "n_timesteps": preset["steps"]}
+    memory = {name: value for name, value in PRESETS["atari"][algo]["algo_kwargs"].items() if name == "buffer_size"}
+    return {
+        "default": default,
+        "Hopper-v5": default | {"demonstrations": "bundled:hopper"},
+        "atari": default | {"policy": "CnnPolicy"} | ATARI_PIPELINE | memory,
+    }
 
 
 def register() -> None:
@@ -34,10 +51,13 @@ def main() -> None:
     algo = peek.parse_known_args(command.arguments)[0].algo
     # The user's own flags come later, and so win.
     defaults = ["--algo", algo]
-    if command.script == "train" and algo in CLASS_NAMES:
-        defaults += ["--conf-file", str(SETTINGS_FOLDER / f"{algo}.yml")]
-    sys.argv = [f"{parser.prog} {command.script}", *defaults, *command.arguments]
-    getattr(import_module(f"rl_zoo3.{command.script}"), command.script)()
+    with TemporaryDirectory() as folder:
+        if command.script == "train" and algo in CLASS_NAMES:
+            path = Path(folder, f"{algo}.yml")
+            path.write_text(yaml.safe_dump(settings(algo)), encoding="utf-8")
+            defaults += ["--conf-file", str(path)]
+        sys.argv = [f"{parser.prog} {command.script}", *defaults, *command.arguments]
+        getattr(import_module(f"rl_zoo3.{command.script}"), command.script)()
 
 
 if __name__ == "__main__":

@@ -18,7 +18,6 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from sb3_sail import SAIL, Demonstrations
-from sb3_sail.base import PRETRAIN_STEPS
 from sb3_sail.experiments.arguments import build_arguments
 from sb3_sail.experiments.settings import TrainSettings
 from sb3_sail.experiments.tasks import Task
@@ -107,7 +106,7 @@ def main() -> None:
     parser.add_argument("--copies", type=int, default=1, help="Load the demonstrations this many times.")
     parser.add_argument("--net-arch", type=int, nargs="+", help="The sizes of the policy's hidden layers.")
     parser.add_argument("--steps", type=int, default=100_000)
-    parser.add_argument("--pretrain-steps", type=int, default=PRETRAIN_STEPS, help="Cloning is not timed.")
+    parser.add_argument("--pretrain-steps", type=int, help="Cloning is not timed.")
     arguments = parser.parse_args()
     print("| | steps a second | in the simulator | peak MB, halfway | peak MB, at the end |\n" + "| --- " * 5 + "|")
     context = multiprocessing.get_context("spawn")

@@ -33,9 +33,9 @@ def test_a_model_computes_what_it_did_also_when_saved_again(name, tmp_path):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_goes_on_from_its_optimizers_state(name):
     model = load(name)
-    before = updates_of(model, "ratio_model.optimizer")
+    before = updates_of(model, "reference.ratio_model.optimizer")
     assert model.learn(320, reset_num_timesteps=False).num_timesteps == 640
-    assert 0 < before < updates_of(model, "ratio_model.optimizer")
+    assert 0 < before < updates_of(model, "reference.ratio_model.optimizer")
 
 
 def test_a_run_folder_scores_what_it_did_and_resumes(tmp_path, capsys):

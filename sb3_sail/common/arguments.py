@@ -1,5 +1,6 @@
 """Checks that name the argument at fault."""
 
+import inspect
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
@@ -29,6 +30,14 @@ def require_count(name: str, value: Any, least: int = 1) -> None:
 def require_choice(name: str, value: Any, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def require_arguments(name: str, arguments: Any, cls: type) -> None:
+    """Require keyword arguments that ``cls`` takes after its first."""
+    try:
+        inspect.signature(cls).bind(None, **arguments)
+    except TypeError as error:
+        raise ValueError(f"`{name}` do not suit {cls.__name__}: {error}.") from None
 
 
 def require_spaces(

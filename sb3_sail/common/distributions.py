@@ -45,16 +45,6 @@ class ClippedGaussian(UncheckedGaussian):
         center, half_range = self._rescaler.center, self._rescaler.half_range
         return th.where(self._rescaler.bounded, clipped_mean(mean, std, center - half_range, center + half_range), mean)
 
-    def mode_and_slope(self, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the deterministic action of this Gaussian, and its derivative in the mean."""
-        if not self._rescaler.bounded:
-            return mean, th.ones_like(mean)
-        offset, half_range = mean - self._rescaler.center, self._rescaler.half_range
-        z = th.stack([-offset, offset]).sub_(half_range).div_(std)
-        clipped = th.special.ndtr(z)
-        below, above = (z * clipped).add_(z.square().mul_(-0.5).exp_(), alpha=1 / math.sqrt(2 * math.pi))
-        return mean.addcmul(std, below - above), 1 - clipped.sum(0)
-
 
 class UncheckedCategorical(CategoricalDistribution):
     def proba_distribution(self, action_logits: Tensor) -> "UncheckedCategorical":

@@ -63,7 +63,7 @@ class Rescaler(_IdentityByDefault):
     """Maps [-1, 1] to the interval from ``low`` to ``high``.
 
     ``bounded`` says whether deterministic actions allow for clipping to that interval. It is false for the weights of
-    SB3's policies and of format 1, which go on acting as they did.
+    SB3's policies, which go on acting as they did.
     """
 
     center: Tensor
@@ -97,9 +97,3 @@ def descend(optimizer: th.optim.Optimizer, loss: Tensor) -> None:
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
-
-
-def tents(positions: Tensor, n_points: int) -> Tensor:
-    """Share each position in [0, 1] between the two nearest points of an even grid, which makes the first axis."""
-    points = th.arange(n_points, device=positions.device).view(-1, *[1] * positions.ndim)
-    return (1 - (positions * (n_points - 1) - points).abs()).relu()

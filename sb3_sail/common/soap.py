@@ -7,8 +7,6 @@ import torch as th
 from torch import Tensor
 from torch.optim.adam import adam
 
-from sb3_sail.common.backprop import product
-
 COVARIANCE_DECAY = 0.99
 STEPS_PER_REFRESH = 48
 # A longer side keeps its own axes, since finding others takes time cubic in its length.
@@ -66,7 +64,7 @@ def _axes(state: dict[str, Any]) -> tuple[Tensor | None, Tensor | None]:
 
 
 def _turn(matrix: Tensor, rows: Tensor | None, columns: Tensor | None) -> Tensor:
-    matrix = matrix if rows is None else product(rows.T, matrix)
+    matrix = matrix if rows is None else rows.T @ matrix
     return matrix if columns is None else matrix @ columns
 
 
@@ -92,5 +90,5 @@ def _follow_gradients(state: dict[str, Any], gradient: Tensor) -> None:
 
 
 def _eigenvectors(covariance: Tensor) -> Tensor:
-    # Dead units leave rows of zeros, on which single precision can fail to converge.
-    return th.linalg.eigh(covariance.double().cpu()).eigenvectors.to(covariance)
+    # Dead units leave rows of zeros, on which single precision can fail to converge. Some GPUs have no double.
+    return th.linalg.eigh(covariance.cpu().double()).eigenvectors.to(covariance)

@@ -1,14 +1,14 @@
 """Everything that decides a training run, and the presets that fill in what was left unsaid."""
 
 from dataclasses import asdict, dataclass, field, replace
-from importlib.resources import files
 from typing import Any
 
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
+from sb3_sail.defaults import PRESETS
 from sb3_sail.experiments.algorithms import algorithm_class
-from sb3_sail.experiments.arguments import merge, parse_value
+from sb3_sail.experiments.arguments import merge
 from sb3_sail.experiments.errors import UsageError
 from sb3_sail.experiments.evaluation import EVALUATION_SEED
 from sb3_sail.experiments.sources import DemonstrationSource
@@ -74,15 +74,14 @@ class TrainSettings:
 
     def with_preset(self, has_actions: bool = True) -> "TrainSettings":
         """
-        These settings, completed from ``presets.yml``.
+        These settings, completed from the table of presets.
 
         :param has_actions: Whether there are demonstrated actions to clone.
         """
-        presets = parse_value(files(__package__).joinpath("presets.yml").read_text(encoding="utf-8"))
         preset: dict[str, Any] = {}
         atari = "atari-sprites" if self._suits_sprites(has_actions) else "atari"
-        for name in ["default", *([atari] if self.task.is_atari else []), self.task.env_id]:
-            preset = merge(preset, presets.get(name, {}).get(self.algo, {}))
+        for name in ["default", *([atari] if self.task.is_atari else [])]:
+            preset = merge(preset, PRESETS[name].get(self.algo, {}))
         preset = self._that_suits(preset, has_actions)
         given = {name: getattr(self, name) for name in preset if getattr(self, name) is not None}
         return replace(self, **merge(preset, given))

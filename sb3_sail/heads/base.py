@@ -1,6 +1,7 @@
 """What every head does, given its features: solve, centre and read out."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch as th
@@ -37,6 +38,8 @@ class Head(nn.Module, ABC):
         visited states. ``"demonstrations"`` averages it over the demonstrated states, as the paper does, which is
         right only where the policy visits them.
     """
+
+    transitions_per_update = 40  # Sets the `n_updates` that `learn_features` is asked for.
 
     def __init__(self, context: HeadContext, readout: str = "ratio") -> None:
         super().__init__()
@@ -87,12 +90,13 @@ class Head(nn.Module, ABC):
         return self.solver.values(self.features(states) / self._scale - self._center, self._scores)
 
     @th.no_grad()
-    def state_gradient(self, shown: States) -> Gradient:
-        """Return the gradient of the demonstrated states' mean log-likelihood."""
+    def state_gradient(self, demonstrated: Callable[[], States]) -> Gradient:
+        """Return the gradient of the demonstrated states' mean log-likelihood. Only one read-out asks for them."""
         if self.readout == "ratio":
             ratio = self._window.states.ratio[self._window.after.flatten()]
             query = self._centered_mean(self._after, self._mass * ratio)
         else:
+            shown = demonstrated()
             mass = backward_td.absorbing_mass(shown.terminal, self._gamma)
             query = self._centered_mean(self.features(shown) / self._scale, mass)
         return self.solver.gradient(query, th.zeros_like(self._mass), self._scores)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 import torch as th
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from sb3_sail import backward_td
-from sb3_sail.common.arguments import require_range
-from sb3_sail.common.backprop import backprop_through
-from sb3_sail.common.layers import in_blocks, mlp, with_terminal_flag
+from sb3_sail.common.arguments import require_count, require_range
+from sb3_sail.common.layers import descend, in_blocks, mlp, with_terminal_flag
 from sb3_sail.common.soap import Soap
 from sb3_sail.heads.base import Head, HeadContext
 from sb3_sail.heads.scores import N_PROJECTIONS
@@ -33,6 +33,7 @@ class NeuralHead(Head):
     :param learning_rate: The step size of those layers.
     :param weight_decay: As AdamW's. It makes those layers forget what only held for an earlier policy.
     :param momentum: Adam's first decay rate. Around a periodic gait, TD diverges if this and the step are both high.
+    :param transitions_per_update: Those layers take one step for this many new transitions.
     """
 
     def __init__(
@@ -43,11 +44,13 @@ class NeuralHead(Head):
         learning_rate: float = 1e-3,
         weight_decay: float = 0.0,
         momentum: float = 0.9,
+        transitions_per_update: int = 40,
     ) -> None:
         super().__init__(context, readout)
         require_range("head_kwargs['weight_decay']", weight_decay, 0)
         require_range("head_kwargs['momentum']", momentum, 0, 0.999)
-        self._weight_decay = weight_decay
+        require_count("head_kwargs['transitions_per_update']", transitions_per_update)
+        self._weight_decay, self.transitions_per_update = weight_decay, transitions_per_update
         *hidden, output = mlp(context.n_inputs + 1, N_FORECASTS + N_PROJECTIONS, net_arch)
         self.hidden, self.output = nn.Sequential(*hidden), output
         self.optimizer = Soap(self.parameters(), learning_rate, momentum)
@@ -60,7 +63,6 @@ class NeuralHead(Head):
         hidden = self.hidden(inputs)
         return th.cat([known, self.output(hidden)[:, :N_FORECASTS], hidden], 1)
 
-    @th.no_grad()
     def learn_features(self, window: Transitions, n_updates: int, gamma: float, trace_decay: float) -> None:
         gamma, trace_decay = min(gamma, MAX_GAMMA), max(trace_decay, MIN_TRACE_DECAY)
         inputs = with_terminal_flag(window.states.embedded, window.states.terminal)
@@ -70,18 +72,15 @@ class NeuralHead(Head):
         state_rows = th.cat([window.before.flatten()[rows], window.after.flatten()[paired]], 1)
         scores = PROJECTION_SCALE * window.projected_scores.flatten(0, 1)[paired]
         carries = gamma * ~window.first.flatten()[paired][..., None]
-        network = backprop_through([*self.hidden, self.output])
-        slope = inputs.new_zeros(BATCH_SIZE + N_PAIRS, N_FORECASTS + N_PROJECTIONS)  # Of the two squared errors.
         for states, forecast, score, carry in zip(state_rows, to_come[rows], scores, carries, strict=True):
-            outputs = network.forward(inputs.index_select(0, states))
-            slope[:BATCH_SIZE, :N_FORECASTS] = (outputs[:BATCH_SIZE, :N_FORECASTS] - forecast) * (2 / BATCH_SIZE)
-            target = score.addcmul(carry, outputs[:N_PAIRS, N_FORECASTS:])
-            slope[BATCH_SIZE:, N_FORECASTS:] = (outputs[BATCH_SIZE:, N_FORECASTS:] - target) * (2 / target.numel())
-            network.backward(slope)
-            self.optimizer.step()
+            before, after = self.output(self.hidden(inputs.index_select(0, states))).split(BATCH_SIZE)
+            forecast_loss = N_FORECASTS * F.mse_loss(before[:, :N_FORECASTS], forecast)
+            td_loss = F.mse_loss(after[:, N_FORECASTS:], score + carry * before[:N_PAIRS, N_FORECASTS:].detach())
+            descend(self.optimizer, forecast_loss + td_loss)
         kept = math.exp(-n_updates * self._weight_decay * self.optimizer.param_groups[0]["lr"])
-        th._foreach_mul_(list(self.parameters()), kept)
+        th._foreach_mul_([parameter.detach() for parameter in self.parameters()], kept)
 
+    @th.no_grad()
     def _forecast_targets(self, window: Transitions, inputs: Tensor, gamma: float, trace_decay: float) -> Tensor:
         terminal = window.terminal
         ratio = window.states.ratio[window.after] * backward_td.absorbing_mass(terminal, gamma)

@@ -9,22 +9,11 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
 from sb3_sail.common.layers import BLOCK_ROWS
-from sb3_sail.common.observations import CHUNK_SIZE, example, has_images, take
+from sb3_sail.common.observations import CHUNK_SIZE, has_images, take
 
 N_PROJECTIONS = 4
 # A batched backward pass holds this many copies of the activations' gradients.
 MAX_PARALLEL_GRADIENTS = 32
-
-
-def actor_parameters(policy: ActorCriticPolicy) -> dict[str, nn.Parameter]:
-    """Return the parameters that actions depend on: a shared features extractor's, and not the value network's."""
-    named = {name: parameter for name, parameter in policy.named_parameters() if parameter.requires_grad}
-    policy.set_training_mode(False)
-    with th.enable_grad():
-        distribution = policy.get_distribution(example(policy.observation_space, policy.device))
-        log_prob = distribution.log_prob(distribution.mode().detach()).sum()
-    gradients = th.autograd.grad(log_prob, list(named.values()), allow_unused=True)
-    return {name: named[name] for name, gradient in zip(named, gradients, strict=True) if gradient is not None}
 
 
 @dataclass(frozen=True)

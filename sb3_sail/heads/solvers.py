@@ -30,6 +30,14 @@ class Gradient(NamedTuple):
     weights: Tensor | None = None  # One per transition: the gradient is the mean of weight times score.
     vector: Tensor | None = None  # One entry per policy parameter.
 
+    @property
+    def size(self) -> float:
+        """The root mean square of the weights, or the vector's norm."""
+        return float(self.vector.norm() if self.weights is None else self.weights.square().mean().sqrt())  # type: ignore[union-attr]
+
+    def times(self, factor: float) -> "Gradient":
+        return Gradient(*(None if values is None else factor * values for values in self))
+
 
 class Solver(nn.Module, ABC):
     @abstractmethod

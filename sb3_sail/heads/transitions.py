@@ -23,9 +23,6 @@ class States(NamedTuple):
     def for_ratio(self, rows: Tensor | slice = slice(None)) -> EncodedStates:
         return EncodedStates(self.encoded[rows], self.terminal[rows])
 
-    def take(self, rows: Tensor) -> "States":
-        return States(*(column[rows] for column in self))
-
 
 def join_states(tables: Iterable[States]) -> States:
     return States(*map(th.cat, zip(*tables, strict=True)))

@@ -1,91 +1,32 @@
-"""The action term of the objective: the likelihood of the demonstrated actions."""
+"""Cloning: the policy's first updates, on the action term alone."""
 
-import numpy as np
 import torch as th
-from gymnasium import spaces
-from stable_baselines3.common.distributions import Distribution
-from stable_baselines3.common.policies import ActorCriticPolicy
-from stable_baselines3.common.type_aliases import PyTorchObs
-from torch import Tensor
+from tqdm.auto import trange
 
-from sb3_sail.common.distributions import ClippedGaussian
-from sb3_sail.common.observations import concatenate, random_rows, to_tensors
-from sb3_sail.demonstrations.fitting import FittedDemonstrations
-from sb3_sail.policies import action_bounds
+from sb3_sail.common.averaging import WeightAverage
+from sb3_sail.common.observations import has_images
+from sb3_sail.imitation.policy_loss import PolicyLoss
 
-BATCH_SIZE = 128
-# The noise at which Box actions are scored, as a share of half their range.
-LIKELIHOOD_STD = 0.2
-# To act at a bound in spite of its noise, a policy must aim beyond it.
-MARGIN_IN_STDS = 1.5
+LEARNING_RATE = 1e-3
+# The weight sets the balance with the prior, as it will later. If it is zero, this stands in.
+FALLBACK_ACTION_COEF = 0.06
+# A CNN's last weights play far worse than their mean over this last share of cloning.
+AVERAGE_LAST = 0.5
 
 
-def actions_to_tensor(actions: np.ndarray, policy: ActorCriticPolicy) -> Tensor:
-    """Return a batch of actions in the shape and type that the policy's distribution takes."""
-    if isinstance(policy.action_space, spaces.Discrete):
-        return th.tensor(actions.reshape(-1), dtype=th.long, device=policy.device)
-    size = int(np.prod(policy.action_space.shape or ()))
-    return th.tensor(actions.reshape(-1, size), dtype=th.float32, device=policy.device)
-
-
-def as_drawn(actions: np.ndarray, policy: ActorCriticPolicy) -> Tensor:
-    """Return a batch of the environment's actions as the policy's distribution would have drawn them."""
-    return actions_to_tensor(policy.scale_action(actions) if policy.squash_output else actions, policy)
-
-
-class ActionUnits:
-    """Measures a policy's Box actions in units in which their bounds are -1 and 1."""
-
-    def __init__(self, policy: ActorCriticPolicy) -> None:
-        low, high = action_bounds(policy)
-        self.center = (high + low) / 2
-        self.half_range = th.where(high > low, (high - low) / 2, 1.0)
-
-    def scale(self, actions: Tensor) -> Tensor:
-        return (actions - self.center) / self.half_range
-
-    def overshoot(self, distribution: Distribution) -> Tensor:
-        """Return each row's penalty on means so far out that nearly every action is clipped, and nothing pulls back."""
-        if isinstance(distribution, ClippedGaussian):
-            gaussian = distribution.distribution
-            reach = self.scale(gaussian.mean).abs() - MARGIN_IN_STDS * gaussian.stddev.detach() / self.half_range
-        else:
-            reach = self.scale(distribution.mode()).abs()
-        return (reach - 1).relu().square().mean(1)
-
-
-class ActionTerm:
-    """Draws demonstrated steps, and scores a policy's distribution against them."""
-
-    def __init__(self, policy: ActorCriticPolicy, demonstrations: FittedDemonstrations) -> None:
-        assert demonstrations.actions is not None
-        self._demonstrations = demonstrations
-        self._space = policy.observation_space
-        self._units = ActionUnits(policy) if isinstance(policy.action_space, spaces.Box) else None
-        self._actions = as_drawn(demonstrations.actions, policy)
-
-    def sample(self, n_batches: int = 1) -> tuple[PyTorchObs, Tensor]:
-        rows = random_rows(len(self._actions), n_batches * BATCH_SIZE)
-        return self._observations(rows), self._actions[th.as_tensor(rows, device=self._actions.device)]
-
-    def _observations(self, rows: np.ndarray) -> PyTorchObs:
-        return to_tensors(self._demonstrations.observations(rows), self._space, self._actions.device)
-
-    def append_sample(self, observations: PyTorchObs, actions: Tensor) -> tuple[PyTorchObs, Tensor]:
-        """Return these steps followed by demonstrated ones, so that one forward pass serves both kinds."""
-        shown_observations, shown_actions = self.sample()
-        return concatenate(observations, shown_observations), th.cat([actions, shown_actions])
-
-    def loss(self, policy: ActorCriticPolicy) -> Tensor:
-        """Return the mean loss on a fresh sample."""
-        observations, actions = self.sample()
-        return self.losses(policy.get_distribution(observations), actions).mean()
-
-    def losses(self, distribution: Distribution, actions: Tensor) -> Tensor:
-        """Return each action's negative log-likelihood, up to a constant.
-
-        Box actions are scored at a fixed noise: a deterministic expert would drive a learned one to zero.
-        """
-        if self._units is None:
-            return -distribution.log_prob(actions)
-        return 0.5 * ((distribution.mode() - actions) / (LIKELIHOOD_STD * self._units.half_range)).square().sum(1)
+def clone(loss: PolicyLoss, n_updates: int, progress_bar: bool) -> float:
+    """Fit the policy to the demonstrated actions, and return the last value of the action term."""
+    assert loss.action_term is not None
+    policy, parameters = loss.policy, list(loss.parameters.values())
+    optimizer = th.optim.Adam(parameters, LEARNING_RATE, fused=True)
+    average = WeightAverage(parameters) if has_images(policy.observation_space) else None
+    policy.set_training_mode(True)
+    for update in trange(1, 1 + n_updates, desc="Cloning", disable=not progress_bar):
+        error = loss.action_term.loss(policy)
+        loss.descend(optimizer, {"action": (loss.action_coef or FALLBACK_ACTION_COEF) * error})
+        if average is not None and update > (1 - AVERAGE_LAST) * n_updates:
+            average.add()
+    if average is not None:
+        average.adopt()
+    policy.set_training_mode(False)
+    return error.item()

@@ -1,7 +1,6 @@
 """The vectors in which the ratio model, the heads and the critic see observations."""
 
 from copy import deepcopy
-from typing import Any, cast
 
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
@@ -9,11 +8,11 @@ from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
+from sb3_sail.common.extractors import Extractor, preprocess
 from sb3_sail.common.layers import Standardizer
 from sb3_sail.common.observations import chunks, example, has_images
-from sb3_sail.imitation.motion import N_MOTION_FEATURES, motion
-from sb3_sail.policies import extract, sees_sprites
-from sb3_sail.sprites import SpriteFeatures
+from sb3_sail.imitation.motion import N_MOTION_FEATURES, motion, require_frame_stack
+from sb3_sail.policies import has_fixed_features
 
 
 def _policy_features(policy: ActorCriticPolicy) -> nn.Sequential:
@@ -23,8 +22,8 @@ def _policy_features(policy: ActorCriticPolicy) -> nn.Sequential:
 class StateEncoder(nn.Module):
     """Turns observations into flat, standardised vectors, by a map that is fixed once it is fitted.
 
-    Images go through a frozen copy of the policy's features extractor. Being fixed, the encodings can be kept from
-    batch to batch, and the policy cannot please the ratio model by changing its features.
+    Images, and the inputs of an ``Extractor``, go through a frozen copy of the policy's features extractor. Being
+    fixed, the encodings can be kept from batch to batch, and the policy cannot raise the ratio by changing features.
 
     :param with_motion: Whether an encoding begins with the frames' ``motion``, and the ratio model sees that alone.
     """
@@ -33,18 +32,19 @@ class StateEncoder(nn.Module):
 
     def __init__(self, policy: ActorCriticPolicy, with_motion: bool = False) -> None:
         super().__init__()
-        self.space = policy.observation_space
-        self.normalize_images = policy.normalize_images
+        self.space, self.normalize_images = policy.observation_space, policy.normalize_images
         self.with_motion = with_motion
-        self.is_policys_own = sees_sprites(policy) and not with_motion  # They are fixed and standardised already.
+        if with_motion:
+            require_frame_stack(self.space)
+        extractor = policy.pi_features_extractor
         self.extractor = None
-        if has_images(self.space):
+        if has_images(self.space) or isinstance(extractor, Extractor):
             self.extractor = deepcopy(_policy_features(policy)).requires_grad_(False).eval()
+        # Fixed features are used as their extractor scaled them, so the policy's can serve as encodings.
+        self.is_policys_own = has_fixed_features(policy) and not with_motion
         self.n_features = self._flatten(example(self.space, policy.device)).shape[1]
-        self.n_ratio_inputs = N_MOTION_FEATURES if with_motion else self.n_features
-        if self.is_policys_own:
-            # A policy can please a ratio that sees its paddle at once, and then never learns what takes longer.
-            self.n_ratio_inputs = cast(SpriteFeatures, policy.pi_features_extractor).n_roaming
+        own_choice = extractor.n_ratio_features if isinstance(extractor, Extractor) else self.n_features
+        self.n_ratio_inputs = N_MOTION_FEATURES if with_motion else own_choice
         self.standardizer = Standardizer((self.n_features,))
         self.register_buffer("fitted", th.tensor(False))
 
@@ -66,7 +66,6 @@ class StateEncoder(nn.Module):
         parts = [inputs[key] for key in sorted(inputs)] if isinstance(inputs, dict) else [inputs]
         return th.cat([part.reshape(len(part), -1) for part in parts], 1)
 
-    def _extract(self, extractor: nn.Sequential, images: Any) -> Tensor:
-        standardizer, cnn = extractor
-        features = extract(standardizer, cnn, images, self.space, self.normalize_images)
-        return th.cat([motion(images), features], 1) if self.with_motion else features
+    def _extract(self, extractor: nn.Sequential, observations: PyTorchObs) -> Tensor:
+        features = extractor(preprocess(observations, extractor[1], self.space, self.normalize_images))
+        return th.cat([motion(observations), features], 1) if self.with_motion else features  # type: ignore[arg-type]

@@ -1,13 +1,15 @@
 """The ratio of demonstrated to visited states, which moves the head's read-out to where the head has data."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch as th
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-from sb3_sail.common.backprop import PerceptronBackprop
-from sb3_sail.common.layers import in_blocks, mlp, with_terminal_flag
+from sb3_sail.common.arguments import require_range
+from sb3_sail.common.layers import descend, in_blocks, mlp, with_terminal_flag
 
 BATCH_SIZE = 128
 MAX_RATIO = 5.0
@@ -24,19 +26,23 @@ class EncodedStates(NamedTuple):
     encoded: Tensor
     terminal: Tensor
 
-    def sample(self, n: int) -> "EncodedStates":
-        rows = th.randint(len(self.encoded), (n,), device=self.encoded.device)
+    def take(self, rows: Tensor) -> "EncodedStates":
         return EncodedStates(self.encoded[rows], self.terminal[rows])
+
+    def sample(self, n: int) -> "EncodedStates":
+        return self.take(th.randint(len(self.encoded), (n,), device=self.encoded.device))
 
 
 class RatioModel(nn.Module):
     """Logistic regression of demonstrated against visited states, whose logit is ``log(rho / d)``.
 
-    :param n_inputs: It reads this many of an encoding's first entries.
+    :param n_inputs: Given by the algorithm. The other arguments come from ``ratio_kwargs``.
     :param gradient_penalty: The higher, the smoother the logit.
     :param ending_cost: How far below zero ``ratio`` goes at an ending that the demonstrations do not show.
     :param effective_share: The ratio is flattened until its effective sample size is this share of the visited states.
-    :param ceiling: If given, the ratio is cut off here, and does not level off at ``MAX_RATIO``.
+    :param ceiling: If given, the ratio is cut off here, and does not level off at 5.
+    :param net_arch: The sizes of the hidden layers.
+    :param learning_rate: Adam's step size.
     """
 
     temperature: Tensor
@@ -49,14 +55,22 @@ class RatioModel(nn.Module):
         ending_cost: float,
         effective_share: float = 0.35,
         ceiling: float | None = None,
+        net_arch: Sequence[int] = (128, 128),
+        learning_rate: float = 1e-3,
     ) -> None:
         super().__init__()
+        require_range("ratio_kwargs['gradient_penalty']", gradient_penalty, 0)
+        require_range("ratio_kwargs['ending_cost']", ending_cost, 0)
+        require_range("ratio_kwargs['effective_share']", effective_share, 0, 1)
+        require_range("ratio_kwargs['learning_rate']", learning_rate, 0)
+        if ceiling is not None:
+            require_range("ratio_kwargs['ceiling']", ceiling, 0, exclusive=True)
         self._gradient_penalty, self._ending_cost = gradient_penalty, ending_cost
         self._n_inputs, self._effective_share, self._ceiling = n_inputs, effective_share, ceiling
         self.register_buffer("temperature", th.tensor(1.0))
         self.register_buffer("log_mean", th.tensor(0.0))
-        self.network = mlp(n_inputs + 1, 1, (128, 128))
-        self.optimizer = th.optim.Adam(self.parameters(), 1e-3, fused=True)
+        self.network = mlp(n_inputs + 1, 1, net_arch)
+        self.optimizer = th.optim.Adam(self.parameters(), learning_rate, fused=True)
 
     def forward(self, states: EncodedStates) -> Tensor:
         """Return the log ratio."""
@@ -76,7 +90,6 @@ class RatioModel(nn.Module):
         # A fall forfeits the rest of the episode, of which discounting sees only the beginning.
         return ratio - self._ending_cost * states.terminal * (1 - ratio / UNSHOWN_ENDING).relu()
 
-    @th.no_grad()
     def update(self, visited: EncodedStates, shown: EncodedStates, random: EncodedStates | None = None) -> None:
         """Take one step on a sample of each kind of state.
 
@@ -84,18 +97,19 @@ class RatioModel(nn.Module):
         """
         visited, shown = visited.sample(BATCH_SIZE), shown.sample(BATCH_SIZE)
         unshown = visited if random is None else self._mixed(visited, random)
-        ends = [self._inputs(unshown), self._inputs(shown)]
-        # Limiting the slope between the two kinds keeps the ratio informative far from the demonstrations.
-        between = th.lerp(ends[0], ends[1], th.rand_like(ends[0][:, :1]))
-        penalties = th.full_like(between[0], self._gradient_penalty / BATCH_SIZE)
-        penalties[-1] = 0  # The terminal flag is free.
-        network = PerceptronBackprop(self.network)
-        logits = network.forward(th.cat([*ends, between]))[: 2 * BATCH_SIZE].view(2, -1)
-        errors = th.cat([logits[0].sigmoid(), -(-logits[1]).sigmoid()])  # The slope of the cross-entropy.
-        weights = th.where(th.cat([unshown.terminal, shown.terminal]), TERMINAL_WEIGHT, 1.0)
-        network.backward_with_penalty((weights * errors / BATCH_SIZE)[:, None], penalties)
-        self.optimizer.step()
-        self._track_moments(logits[0] if random is None else self(visited))
+        inputs = th.stack([self._inputs(unshown), self._inputs(shown)])
+        logits = self.network(inputs)[..., 0]
+        weights = th.where(th.stack([unshown.terminal, shown.terminal]), TERMINAL_WEIGHT, 1.0)
+        cross_entropy = (weights * F.softplus(th.stack([logits[0], -logits[1]]))).sum() / BATCH_SIZE
+        descend(self.optimizer, cross_entropy + self._gradient_penalty * self._squared_slope(*inputs))
+        with th.no_grad():
+            self._track_moments(logits[0] if random is None else self(visited))
+
+    def _squared_slope(self, unshown: Tensor, shown: Tensor) -> Tensor:
+        """Limiting the slope between the two kinds keeps the ratio informative far from the demonstrations."""
+        between = th.lerp(unshown, shown, th.rand_like(shown[:, :1])).requires_grad_()
+        (slope,) = th.autograd.grad(self.network(between).sum(), between, create_graph=True)
+        return slope[:, :-1].square().sum() / len(between)  # The terminal flag is free.
 
     def _mixed(self, visited: EncodedStates, random: EncodedStates) -> EncodedStates:
         random = random.sample(len(visited.terminal))

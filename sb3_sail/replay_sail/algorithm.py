@@ -2,7 +2,7 @@
 
 import io
 import pathlib
-from types import MappingProxyType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,15 +15,15 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
-from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 
 from sb3_sail.backward_td import absorbing_mass
-from sb3_sail.base import AVERAGE_LAST, PRETRAIN_STEPS, WEIGHT_DECAY, ImitationAlgorithm
+from sb3_sail.base import ImitationAlgorithm
 from sb3_sail.common.arguments import require_count, require_range
 from sb3_sail.common.observations import require_finite, take, to_tensors
-from sb3_sail.imitation.cloning import actions_to_tensor
+from sb3_sail.defaults import DEFAULTS
+from sb3_sail.imitation.action_term import ActionUnits, actions_to_tensor, for_environment
 from sb3_sail.imitation.ratio import BATCH_SIZE as RATIO_BATCH_SIZE
 from sb3_sail.imitation.ratio import EncodedStates
 from sb3_sail.replay_sail.critic import Critic, n_step_targets
@@ -31,9 +31,6 @@ from sb3_sail.replay_sail.sampling import Minibatch, Runs, cut_off_last_step, sa
 
 SelfReplaySAIL = TypeVar("SelfReplaySAIL", bound="ReplaySAIL")
 
-LEARNING_RATE = LinearSchedule(1.5e-3, 1e-5, 1.0)
-NOISE_SCALE = LinearSchedule(1.0, 0.5, 1.0)
-ACTION_COEF = 0.2
 TRANSITIONS_PER_UPDATE = 8
 UPDATES_PER_ROUND = 4
 UPDATES_PER_POLICY_UPDATE = 2
@@ -67,8 +64,6 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
     """
 
     action_space_types = (spaces.Box, spaces.Discrete)
-    # Its ratio model takes more updates than SAIL's, and the policy climbs the slope, so it is held smoother.
-    ratio_settings = MappingProxyType({"gradient_penalty": 0.3, "ending_cost": 0.0})
     # Beyond the bounds the critic's slope goes on pushing, where SAIL's scores cancel.
     bounds_coef = 20.0
 
@@ -76,22 +71,22 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         self,
         policy: str | type[ActorCriticPolicy],
         env: GymEnv | str,
-        learning_rate: float | Schedule = LEARNING_RATE,
+        learning_rate: float | Schedule | None = None,
         buffer_size: int = 1_000_000,
-        learning_starts: int = 2000,
-        batch_size: int = 256,
-        tau: float = 0.01,
-        gamma: float = 0.98,
+        learning_starts: int | None = None,
+        batch_size: int | None = None,
+        tau: float | None = None,
+        gamma: float | None = None,
         train_freq: int | tuple[int, str] = 1,
         gradient_steps: int | None = None,
         action_noise: ActionNoise | None = None,
         replay_buffer_class: type[ReplayBuffer] | None = None,
         replay_buffer_kwargs: dict[str, Any] | None = None,
         optimize_memory_usage: bool = False,
-        n_steps: int = 3,
+        n_steps: int | None = None,
         *,
-        ent_coef: float = 0.0,
-        max_grad_norm: float = 10.0,
+        ent_coef: float | None = None,
+        max_grad_norm: float | None = None,
         use_sde: bool = False,
         sde_sample_freq: int = -1,
         stats_window_size: int = 100,
@@ -102,32 +97,29 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
         demonstrations: Any = None,
-        action_coef: float = ACTION_COEF,
-        state_coef: float = 1.0,
+        action_coef: float | None = None,
+        state_coef: float | None = None,
         reward_coef: float | None = None,
-        weight_decay: float = WEIGHT_DECAY,
-        pretrain_steps: int = PRETRAIN_STEPS,
-        noise_scale: float | Schedule = NOISE_SCALE,
-        average_last: float = AVERAGE_LAST,
+        weight_decay: float | None = None,
+        pretrain_steps: int | None = None,
+        noise_scale: float | Schedule | None = None,
+        average_last: float | None = None,
+        ratio_kwargs: dict[str, Any] | None = None,
     ) -> None:
+        given = dict(locals())
         OffPolicyAlgorithm.__init__(
             self,
             policy,
             env,
-            learning_rate,
+            learning_rate,  # type: ignore[arg-type]
             buffer_size,
-            learning_starts,
-            batch_size,
-            tau,
-            gamma,
-            train_freq,
+            train_freq=train_freq,
             # SB3 then passes `train` the number of transitions collected.
             gradient_steps=-1 if gradient_steps is None else gradient_steps,
             action_noise=action_noise,
             replay_buffer_class=replay_buffer_class,
             replay_buffer_kwargs=replay_buffer_kwargs,
             optimize_memory_usage=optimize_memory_usage,
-            n_steps=n_steps,
             policy_kwargs=policy_kwargs,
             stats_window_size=stats_window_size,
             tensorboard_log=tensorboard_log,
@@ -139,18 +131,7 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
             sde_sample_freq=sde_sample_freq,
             sde_support=False,  # It would write `use_sde` into `policy_kwargs`, which PPO then could not take.
         )
-        self._set_objective(
-            demonstrations,
-            action_coef,
-            state_coef,
-            reward_coef,
-            weight_decay,
-            pretrain_steps,
-            noise_scale,
-            average_last,
-        )
-        self.ent_coef = ent_coef
-        self.max_grad_norm = max_grad_norm
+        self._take_arguments(DEFAULTS["ReplaySAIL"]["always"], given)
         self._updates_follow_transitions = gradient_steps is None
         self._unused_transitions = 0
         if _init_setup_model:
@@ -194,7 +175,8 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         super()._setup_model()
         discrete = isinstance(self.action_space, spaces.Discrete)
         n_actions = self.policy.action_net.out_features if discrete else get_action_dim(self.action_space)
-        self.critic = Critic(self.encoder.n_features, n_actions, len(TERMS), discrete).to(self.device)  # type: ignore[arg-type]
+        self.critic = Critic(self.reference.encoder.n_features, n_actions, len(TERMS), discrete).to(self.device)  # type: ignore[arg-type]
+        self._action_units = None if discrete else ActionUnits(self.policy)
         self._shown: EncodedStates | None = None
         self._minibatches: list[Minibatch] = []
 
@@ -243,7 +225,7 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         # No warm-up with uniform actions: the cloned policy finds far better states.
         with th.no_grad():
             distribution = self.policy.get_distribution(to_tensors(self._last_obs, self.observation_space, self.device))
-            actions = self._for_environment(distribution.sample())
+            actions = for_environment(distribution.sample(), self.policy)
         if not isinstance(self.action_space, spaces.Box):
             return actions, actions
         low, high = self.action_space.low, self.action_space.high
@@ -294,26 +276,25 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
     def _start_round(self, batch_size: int) -> list[Minibatch]:
         """Update the ratio, then draw the minibatches that use it. Their targets cost far less when made together."""
         runs = sample_runs(self._buffer, UPDATES_PER_ROUND * batch_size, self.n_steps, self._normalizer)
-        self._fit_encoder(runs.reached)
+        self.reference.fit_encoder(self.policy, runs.reached)
         self._update_ratio(logging=self._n_updates % UPDATES_PER_LOG < UPDATES_PER_ROUND)
         actions = actions_to_tensor(runs.actions, self.policy)
-        whole = (runs.observations, self.encoder(runs.observations), actions, self._targets(runs))
+        whole = (runs.observations, self.reference.encoder(runs.observations), actions, self._targets(runs))
         parts = (slice(start, start + batch_size) for start in range(0, len(actions), batch_size))
         return [Minibatch(*(take(column, rows) for column in whole)) for rows in parts]
 
     def _update_ratio(self, logging: bool) -> None:
-        if self._fitted is None:
+        if not self._needs_demonstrations:
             return
         if logging or self._shown is None:
-            observations, terminal = self._demonstrated_states()
-            self._shown = EncodedStates(self.encoder(observations), terminal)
-        self.ratio_model.update(self._recent_states(RATIO_BATCH_SIZE), self._shown)
+            self._shown = self.reference.states()
+        self.reference.ratio_model.update(self._recent_states(RATIO_BATCH_SIZE), self._shown)
         if logging:
-            self._log_closeness(self._recent_states(2048, newest=2048), self._shown)
+            self.reference.log_closeness(self.logger, self._recent_states(2048, newest=2048), self._shown)
 
     def _recent_states(self, n: int, newest: int = RATIO_WINDOW) -> EncodedStates:
         runs = sample_runs(self._buffer, n, 1, self._normalizer, newest)
-        return EncodedStates(self.encoder(runs.reached), runs.terminal[0])
+        return EncodedStates(self.reference.encoder(runs.reached), runs.terminal[0])
 
     def _update_critic(self, batch: Minibatch) -> None:
         error = self.critic.update(batch.states, batch.actions, batch.targets, self.tau)
@@ -321,11 +302,13 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
 
     @th.no_grad()
     def _targets(self, runs: Runs) -> Tensor:
-        reached = self.encoder(runs.reached)
+        reached = self.reference.encoder(runs.reached)
         gain = reached.new_zeros(*runs.valid.shape, len(TERMS))
-        if self._fitted is not None:
+        if self._needs_demonstrations:
             # The ratio moves with the policy, so it is computed now and never stored.
-            ratio = self.ratio_model.ratio(EncodedStates(reached, runs.terminal.flatten())).view_as(runs.valid)
+            ratio = self.reference.ratio_model.ratio(EncodedStates(reached, runs.terminal.flatten())).view_as(
+                runs.valid
+            )
             gain[..., 0] = ratio * absorbing_mass(runs.terminal, self.gamma)
         if self.reward_coef:
             gain[..., 1] = runs.rewards
@@ -346,25 +329,16 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         self._update_learning_rate(self.policy.optimizer)
         self._scale_noise()
         observations, states, actions, _ = batch
-        action_term = self._action_term if self.action_coef else None
-        if action_term is not None:
-            observations, actions = action_term.append_sample(observations, actions)
-        distribution = self.policy.get_distribution(observations)
-        coefs = self._return_coefs
-        terms = {name: self._value_loss(distribution, states, TERMS.index(name)) for name in coefs}
-        losses = self._regularizers(distribution, len(states))
-        if action_term is not None:
-            terms["action"] = action_term.losses(distribution, actions)[len(states) :].mean()
-            coefs["action"] = self.action_coef
-        weighted = {name: coefs[name] * term for name, term in terms.items()}
-        loss = sum((losses | weighted).values(), states.new_zeros(()))
+
+        def return_terms(distribution: Distribution, _: Tensor) -> dict[str, Tensor]:
+            coefs = self._return_coefs.items()
+            return {name: coef * self._value_loss(distribution, states, TERMS.index(name)) for name, coef in coefs}
+
+        loss = self._policy_loss()
+        terms = loss.terms(observations, actions, return_terms)
         if logging:
-            self._log_terms(weighted)
-            self.logger.record("train/loss", loss.item())
-            for name, term in terms.items():
-                self.logger.record(f"sail/{name}_loss", term.item())
-        if loss.requires_grad:
-            self._step(self.policy.optimizer, loss)
+            loss.log(self.logger, terms)
+        loss.descend(self.policy.optimizer, terms)
         self.policy.set_training_mode(False)
 
     def _value_loss(self, distribution: Distribution, states: Tensor, term: int) -> Tensor:
@@ -381,7 +355,7 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         return -(output * slope).sum(1).mean() / slope.square().sum(1).mean().sqrt().clamp_min(1e-8)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "actor", "_shown", "_minibatches"]
+        return [*super()._excluded_save_params(), "actor", "_action_units", "_shown", "_minibatches"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         names, tensors = super()._get_torch_save_params()

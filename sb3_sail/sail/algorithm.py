@@ -1,8 +1,8 @@
 """State Aware Imitation Learning, on-policy."""
 
-import inspect
 import math
 import warnings
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,98 +13,82 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, PyTorchObs, Schedule
-from stable_baselines3.common.utils import FloatSchedule
+from stable_baselines3.common.utils import FloatSchedule, obs_as_tensor
+from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
-from sb3_sail.base import AVERAGE_LAST, PRETRAIN_STEPS, WEIGHT_DECAY
+from sb3_sail.base import ImitationAlgorithm
 from sb3_sail.common.anchor import WeightAnchor
-from sb3_sail.common.arguments import require_choice, require_count, require_range
-from sb3_sail.common.observations import CHUNK_SIZE, concatenate, has_images, require_finite, tabulate, take
-from sb3_sail.defaults import TRANSITIONS_PER_HEAD_UPDATE, defaults_for
+from sb3_sail.common.arguments import require_arguments, require_choice, require_count, require_range
+from sb3_sail.common.extractors import Extractor, is_fixed
+from sb3_sail.common.observations import CHUNK_SIZE, concatenate, has_images, require_finite, take
+from sb3_sail.defaults import DEFAULTS, Row, completed
 from sb3_sail.demonstrations import Demonstrations
 from sb3_sail.heads import HEADS, Head, HeadContext, NeuralHead
 from sb3_sail.heads.scores import Scores
 from sb3_sail.heads.solvers import Gradient
-from sb3_sail.heads.transitions import WINDOW_BATCHES, States, Transitions, Window
-from sb3_sail.imitation.cloning import actions_to_tensor
-from sb3_sail.imitation.frozen import convolution_parameters
-from sb3_sail.imitation.motion import require_frame_stack
+from sb3_sail.heads.transitions import WINDOW_BATCHES
+from sb3_sail.imitation.action_term import actions_to_tensor, as_drawn, for_environment
+from sb3_sail.imitation.policy_loss import Named, PolicyLoss
 from sb3_sail.imitation.random_play import RandomStates
 from sb3_sail.imitation.ratio import EncodedStates
-from sb3_sail.policies import CONVOLVED, sees_sprites
-from sb3_sail.sail.gaussian_loss import GaussianLoss
-from sb3_sail.sail.on_policy import OnPolicyImitation
-from sb3_sail.sail.policy_loss import PolicyLoss
+from sb3_sail.policies import FIRST_STAGE, first_stage_of, has_fixed_features
+from sb3_sail.sail.estimator import GradientEstimator
+from sb3_sail.sail.rollouts import EpisodeEnds, Rollout
 from sb3_sail.sail.steps import RecentSteps, Steps
 from sb3_sail.sail.surrogate import SURROGATES, Surrogate
 
 SelfSAIL = TypeVar("SelfSAIL", bound="SAIL")
 
-TRANSITIONS_PER_RATIO_UPDATE = 128
+# Random play takes no more of a run than this, so that a short one still learns.
+MAX_RANDOM_PLAY = 0.1
 
 
-class SAIL(OnPolicyImitation):
+class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     """State Aware Imitation Learning (Schroecker and Isbell, NeurIPS 2017), in the place of PPO.
 
     It clones the demonstrations, then makes both their actions and their states likely under the policy.
+    An argument left at ``None`` takes its value from ``sb3_sail.defaults``. Those not listed here are as in PPO.
 
-    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or an ``ActorCriticPolicy`` class
-    :param env: An environment id, an ``Env`` or a ``VecEnv``
-    :param learning_rate: The policy's, or a function of the progress remaining (from 1 to 0).
-        By default it falls from 0.001, or from 0.0005 after cloning discrete actions if there is no reward
-    :param n_steps: Steps for each environment in a batch. By default, about 2,048 transitions in all,
-        or 1,024 if the demonstrations hold no actions
-    :param batch_size: Minibatch size
+    :param n_steps: Steps for each environment in a batch. By default, ``rollout_size`` divided among them
     :param n_epochs: Passes after each batch, over as many steps as it has
-    :param gamma: Discount of the backward recursion. Below 1, terminal states are absorbing.
-        By default 0.99 if Box actions are demonstrated or after cloning on ``SpriteFeatures``, and otherwise 0.98
+    :param gamma: Discount of the backward recursion. Below 1, terminal states are absorbing
     :param gae_lambda: Trace decay of backward TD
-    :param clip_range: How far one batch may move the policy, or a function of the progress remaining. It is PPO's
-        clipping of the likelihood ratio, or under least squares a multiplier of the step
+    :param clip_range: PPO's clipping of the likelihood ratio, or under least squares a multiplier of the step
     :param clip_range_vf: Has no effect: there is no value function
     :param normalize_advantage: Whether to scale the state and reward terms to unit size
-    :param ent_coef: Weight of the policy's entropy. By default 0, or 0.05 after cloning discrete actions
-        if there is no reward, or then 0.02 on ``SpriteFeatures``
-    :param vf_coef: Has no effect: there is no value function
-    :param max_grad_norm: The policy's gradient is clipped to this norm
-    :param use_sde: Whether to explore with gSDE
-    :param sde_sample_freq: Steps between gSDE's noise matrices. At -1, one a rollout
-    :param rollout_buffer_class: By default, SB3's for the observation space
-    :param rollout_buffer_kwargs: Arguments for the rollout buffer
-    :param target_kl: Ends a batch's epochs once the policy has moved 1.5 times this far
-    :param stats_window_size: Episodes over which returns and lengths are averaged in the log
-    :param tensorboard_log: Folder for TensorBoard's events
-    :param policy_kwargs: Arguments for the policy. After cloning discrete actions with no reward,
-        ``activation_fn`` is by default ``Tanh``, or then ``ReLU`` on ``SpriteFeatures``
-    :param verbose: 0 for no output, 1 for information, 2 for debugging
-    :param seed: Seed of the random generators
-    :param device: ``"cpu"``, ``"cuda"``, or ``"auto"`` for a GPU where there is one
-    :param _init_setup_model: Whether to build the networks now
+    :param vf_coef: Has no effect either
     :param demonstrations: A ``Demonstrations``, or anything that ``Demonstrations.load`` takes
     :param head: ``"mlp"``, ``"linear"`` or a ``Head`` class
     :param head_kwargs: Arguments for the head
+    :param ratio_kwargs: Arguments for the ``RatioModel``
     :param action_coef: Weight of the demonstrated actions' log-likelihood
     :param state_coef: Weight of the demonstrated states' log-likelihood
     :param reward_coef: Weight of the environment's reward. By default 0 with demonstrations, and 1 without
     :param weight_decay: Weight of the prior, half the squared norm of the policy's weights
     :param pretrain_steps: Cloning updates before the first rollout. At 0 the policy and its inputs stay as given
-    :param noise_scale: Multiplies the noise of Box actions, or a function of the progress remaining that does.
-        By default 1, or 3 if the demonstrations hold no actions
+    :param noise_scale: Multiplies the noise of Box actions, or a function of the progress remaining that does
     :param average_last: ``learn`` ends on the mean of the weights over this last share of it. At 0, on the last ones
+    :param rollout_size: Transitions in a batch, over all environments, unless ``n_steps`` is given
     :param surrogate: ``"least-squares"``, a natural-gradient step on the last eight batches, or PPO's ``"clipped"``
-        loss on the newest. By default the first if Box actions are demonstrated or after cloning on ``SpriteFeatures``,
-        and otherwise the second
-    :param anchor_decay: As AdamW's weight decay, but towards the weights with which ``learn`` began, after any cloning.
-        By default 0, or 15 after cloning discrete actions if there is no reward, except on ``SpriteFeatures``
+        loss on the newest
+    :param anchor_decay: As AdamW's weight decay, but towards the clone's weights
     :param ratio_input: What demonstrated and visited states are told apart by: their ``"features"``, or for a stack of
         grey frames its ``"motion"``, which leaves out what stands still, such as a score
-    :param freeze_convolutions: Whether only cloning trains ``SmallCNN``'s convolutions. Epochs then cost far less
-    :param random_steps: Steps of random actions to begin with, in whole batches and at most a tenth of the run.
-        The policy then avoids the states that they reach more often than the demonstrator does, and can outdo it.
-        By default 0, or 16,384 after cloning on ``SpriteFeatures``
+    :param freeze_convolutions: Whether only cloning trains an ``Extractor``'s first stage. Epochs then cost far less
+    :param random_steps: Steps of random actions to begin with, in whole batches. The policy then avoids the states
+        that they reach more often than the demonstrator does, and can outdo it
     """
 
     action_space_types = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+    n_epochs: int
+    clip_range: float | Schedule
+    rollout_size: int
+    surrogate: str
+    anchor_decay: float
+    random_steps: int
+    head_kwargs: dict[str, Any]
 
     def __init__(
         self,
@@ -112,16 +96,16 @@ class SAIL(OnPolicyImitation):
         env: GymEnv | str,
         learning_rate: float | Schedule | None = None,
         n_steps: int | None = None,
-        batch_size: int = 256,
-        n_epochs: int = 8,
+        batch_size: int | None = None,
+        n_epochs: int | None = None,
         gamma: float | None = None,
-        gae_lambda: float = 0.7,
-        clip_range: float | Schedule = 0.2,
+        gae_lambda: float | None = None,
+        clip_range: float | Schedule | None = None,
         clip_range_vf: float | Schedule | None = None,
         normalize_advantage: bool = True,
         ent_coef: float | None = None,
         vf_coef: float | None = None,
-        max_grad_norm: float = 10.0,
+        max_grad_norm: float | None = None,
         use_sde: bool = False,
         sde_sample_freq: int = -1,
         rollout_buffer_class: type[RolloutBuffer] | None = None,
@@ -138,20 +122,23 @@ class SAIL(OnPolicyImitation):
         demonstrations: Any = None,
         head: str | type[Head] = "mlp",
         head_kwargs: dict[str, Any] | None = None,
-        action_coef: float = 0.15,
-        state_coef: float = 1.0,
+        action_coef: float | None = None,
+        state_coef: float | None = None,
         reward_coef: float | None = None,
-        weight_decay: float = WEIGHT_DECAY,
-        pretrain_steps: int = PRETRAIN_STEPS,
+        weight_decay: float | None = None,
+        pretrain_steps: int | None = None,
         noise_scale: float | Schedule | None = None,
-        average_last: float = AVERAGE_LAST,
+        average_last: float | None = None,
         surrogate: str | None = None,
         anchor_decay: float | None = None,
         ratio_input: str = "features",
         freeze_convolutions: bool = False,
         random_steps: int | None = None,
+        ratio_kwargs: dict[str, Any] | None = None,
+        rollout_size: int | None = None,
     ) -> None:
         demonstrations = None if demonstrations is None else Demonstrations.load(demonstrations)
+        given = dict(locals())
         OnPolicyAlgorithm.__init__(
             self,
             policy,
@@ -159,10 +146,10 @@ class SAIL(OnPolicyImitation):
             learning_rate=learning_rate,  # type: ignore[arg-type]
             n_steps=n_steps,  # type: ignore[arg-type]
             gamma=gamma,  # type: ignore[arg-type]
-            gae_lambda=gae_lambda,
+            gae_lambda=gae_lambda,  # type: ignore[arg-type]
             ent_coef=ent_coef,  # type: ignore[arg-type]
             vf_coef=0.0,
-            max_grad_norm=max_grad_norm,
+            max_grad_norm=max_grad_norm,  # type: ignore[arg-type]
             use_sde=use_sde,
             sde_sample_freq=sde_sample_freq,
             rollout_buffer_class=rollout_buffer_class,
@@ -177,48 +164,36 @@ class SAIL(OnPolicyImitation):
         )
         if unused := [name for name, v in (("vf_coef", vf_coef), ("clip_range_vf", clip_range_vf)) if v is not None]:
             warnings.warn(f"SAIL has no value function, so setting {' or '.join(unused)} has no effect.", stacklevel=2)
-        action_space = getattr(self, "action_space", None)
-        extractor = self.policy_kwargs.get("features_extractor_class")
-        defaults = defaults_for(demonstrations, action_space, pretrain_steps, bool(reward_coef), extractor)
-        self.learning_rate = defaults.learning_rate if learning_rate is None else learning_rate
-        self.gamma = defaults.gamma if gamma is None else gamma
-        self.ent_coef = defaults.ent_coef if ent_coef is None else ent_coef
-        if defaults.activation_fn is not None and self.policy_class in self.policy_aliases.values():
-            self.policy_kwargs = {"activation_fn": defaults.activation_fn} | self.policy_kwargs
-        self._set_objective(
-            demonstrations,
-            action_coef,
-            state_coef,
-            reward_coef,
-            weight_decay,
-            pretrain_steps,
-            defaults.noise_scale if noise_scale is None else noise_scale,
-            average_last,
-        )
-        self.batch_size = batch_size
-        self.n_epochs = n_epochs
-        self.clip_range = clip_range
-        self.normalize_advantage = normalize_advantage
-        self.target_kl = target_kl
-        self.surrogate = defaults.surrogate if surrogate is None else surrogate
-        self.anchor_decay = defaults.anchor_decay if anchor_decay is None else anchor_decay
-        self.ratio_settings = dict(defaults.ratio_settings)
-        self.ratio_input = ratio_input
-        self.freeze_convolutions = freeze_convolutions
-        self.random_steps = defaults.random_steps if random_steps is None else random_steps
-        self.head_type = head
-        self.head_kwargs = head_kwargs or {}
-        self._neural_head_kwargs: dict[str, Any] = dict(defaults.neural_head_kwargs)
-        self._transitions_per_batch = defaults.transitions_per_batch
-        self._transitions_per_head_update = defaults.transitions_per_head_update
+        self.normalize_advantage, self.target_kl, self.head_type = normalize_advantage, target_kl, head
+        self.ratio_input, self.freeze_convolutions = ratio_input, freeze_convolutions
         self._default_n_steps: int | None = None
+        defaults = completed(DEFAULTS["SAIL"]["always"], DEFAULTS["SAIL"][self._situation(given)])
+        self._take_arguments(defaults if head in ("mlp", NeuralHead) else defaults | {"head_kwargs": {}}, given)
         if _init_setup_model:
             self._setup_model()
+
+    def _situation(self, given: Row) -> str:
+        """Return the name of the row of defaults that applies."""
+        clones = given["pretrain_steps"] != 0
+        if given["demonstrations"] is None or self.env is None:
+            return "always"
+        if not given["demonstrations"].has_actions:
+            return "no actions" if clones else "always"
+        if isinstance(self.action_space, spaces.Box):
+            return "Box actions"
+        if not clones or given["reward_coef"]:
+            return "always"
+        cls: Any = self.policy_kwargs.get("features_extractor_class")
+        if isinstance(cls, type) and issubclass(cls, Extractor):
+            extractor = cls(self.observation_space, **self.policy_kwargs.get("features_extractor_kwargs") or {})
+            return "fixed features" if is_fixed(extractor) else "discrete actions"
+        return "discrete actions"
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
         if self.n_steps is not None:
             require_count("n_steps", self.n_steps)
+        require_count("rollout_size", self.rollout_size)
         require_count("n_epochs", self.n_epochs)
         require_count("random_steps", self.random_steps, 0)
         require_range("gae_lambda", self.gae_lambda, 0, 1)
@@ -229,38 +204,49 @@ class SAIL(OnPolicyImitation):
         require_range("anchor_decay", self.anchor_decay, 0)
         require_choice("surrogate", self.surrogate, SURROGATES)
         require_choice("ratio_input", self.ratio_input, ("features", "motion"))
-        if self.ratio_input == "motion":
-            require_frame_stack(self.observation_space)
         if not (isinstance(self.head_type, type) and issubclass(self.head_type, Head)):
             require_choice("head", self.head_type, HEADS)
-        try:
-            inspect.signature(self._head_class).bind(None, **self.head_kwargs)
-        except TypeError as error:
-            raise ValueError(f"`head_kwargs` do not suit {self._head_class.__name__}: {error}.") from None
+        require_arguments("head_kwargs", self.head_kwargs, self._head_class)
 
     @property
     def _head_class(self) -> type[Head]:
         return HEADS[self.head_type] if isinstance(self.head_type, str) else self.head_type
 
-    def _setup_model(self) -> None:
+    def _setup_policy(self) -> None:
         # Also after `load`, which may bring another number of environments.
         if self.env is not None and self.n_steps == self._default_n_steps:
-            self.n_steps = self._default_n_steps = math.ceil(self._transitions_per_batch / self.n_envs)
+            self.n_steps = self._default_n_steps = math.ceil(self.rollout_size / self.n_envs)
+        super()._setup_policy()
+
+    def _setup_model(self) -> None:
         super()._setup_model()
         self.clip_range = FloatSchedule(self.clip_range)
-        frozen = convolution_parameters(self.policy) if self.freeze_convolutions else set()
+        frozen = self._frozen_parameters()
         self._learning = {name: parameter for name, parameter in self._actor.items() if parameter not in frozen}
-        n_parameters = sum(parameter.numel() for parameter in self._learning.values())
-        context = HeadContext(self.observation_space, self.encoder.n_features, n_parameters, self.device)
-        default_kwargs = self._neural_head_kwargs if self._head_class is NeuralHead else {}
-        self.head = self._head_class(context, **default_kwargs | self.head_kwargs).to(self.device)
-        self._window = Window()
-        self._random_states = RandomStates(self.encoder.n_ratio_inputs, self.device)
+        n_parameters, encoder = sum(p.numel() for p in self._learning.values()), self.reference.encoder
+        context = HeadContext(self.observation_space, encoder.n_features, n_parameters, self.device)
+        self.head = self._head_class(context, **self.head_kwargs).to(self.device)
+        self._estimator = GradientEstimator(self.head, self.reference)
+        self._random_states = RandomStates(encoder.n_ratio_inputs, self.device)
         # Old images would take much memory, and a pass through the CNN each.
-        keeps_images = has_images(self.observation_space) and not sees_sprites(self.policy)
+        keeps_images = has_images(self.observation_space) and not has_fixed_features(self.policy)
         reuses_batches = SURROGATES[self.surrogate].reuses_batches and not keeps_images
         self._recent_steps = RecentSteps(WINDOW_BATCHES if reuses_batches else 1)
-        self._is_solved = False
+
+    def _frozen_parameters(self) -> set[Tensor]:
+        if not self.freeze_convolutions:
+            return set()
+        if (stage := first_stage_of(self.policy)) is None:
+            raise ValueError(
+                "`freeze_convolutions` needs SAIL's own policy on an Extractor, such as sb3_sail.cnn.SmallCNN, "
+                f"not {type(self.policy).__name__} on {type(self.policy.pi_features_extractor).__name__}."
+            )
+        return set(stage.parameters())
+
+    @property
+    def _caches_first_stage(self) -> bool:
+        stage = first_stage_of(self.policy)
+        return stage is not None and (self.freeze_convolutions or is_fixed(stage))
 
     def learn(
         self: SelfSAIL,
@@ -279,156 +265,145 @@ class SAIL(OnPolicyImitation):
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         setup = super()._setup_learn(*args, **kwargs)
-        self._anchor = WeightAnchor(self._decayed_parameters())
-        self._encoded_images: States | None = None
-        self._epoch_action_term = self._action_term_for(self._convolves_once)
+        self._anchor = WeightAnchor(self._policy_loss().decayed)
         return setup
+
+    def collect_rollouts(
+        self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
+    ) -> bool:
+        """Collect as PPO does, but keep the episodes' last observations, and leave the rewards as they are."""
+        self.policy.set_training_mode(False)
+        rollout_buffer.reset()
+        self._episode_ends = EpisodeEnds(absorbing=self.gamma < 1)
+        self._first_stages: list[PyTorchObs] = []
+        values = th.zeros(env.num_envs, 1, device=self.device)  # The buffer and callbacks expect some.
+        if self.use_sde:
+            self.policy.reset_noise(env.num_envs)
+        callback.on_rollout_start()
+        self._is_random_batch = self._needs_random_play()
+
+        for n_steps in range(n_rollout_steps):
+            if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
+                self.policy.reset_noise(env.num_envs)
+            require_finite(self._last_obs, "observation", self.num_timesteps)
+            obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
+            drawn, log_probs = self._draw(obs_tensor)
+            clipped_actions = for_environment(drawn, self.policy)
+            actions = drawn.cpu().numpy().reshape(clipped_actions.shape)
+            new_obs, rewards, dones, infos = env.step(clipped_actions)
+            self.num_timesteps += env.num_envs
+
+            callback.update_locals(locals())
+            if not callback.on_step():
+                return False
+
+            self._update_info_buffer(infos, dones)
+            self._episode_ends.note(n_steps, new_obs, dones, infos, self.num_timesteps)
+            rollout_buffer.add(self._last_obs, actions, rewards, self._last_episode_starts, values, log_probs)  # type: ignore[arg-type]
+            self._last_obs, self._last_episode_starts = new_obs, dones  # type: ignore[assignment]
+
+        require_finite(self._last_obs, "observation", self.num_timesteps)
+        callback.update_locals(locals())
+        callback.on_rollout_end()
+        return True
+
+    def _needs_random_play(self) -> bool:
+        n_kept = len(self._random_states)
+        has_room = n_kept + self.n_steps * self.n_envs <= MAX_RANDOM_PLAY * self._total_timesteps
+        return n_kept < self.random_steps and has_room and "state" in self._return_coefs
+
+    @th.no_grad()
+    def _draw(self, observations: PyTorchObs) -> tuple[Tensor, Tensor]:
+        """Return an action for each environment, and its log-likelihood."""
+        if self._is_random_batch:  # No policy learns from these, so they need no likelihood.
+            drawn = as_drawn(np.array([self.action_space.sample() for _ in range(self.n_envs)]), self.policy)
+            return drawn, th.zeros(self.n_envs, device=self.device)
+        if self._caches_first_stage:
+            observations = self.policy.first_stage(observations)  # type: ignore[operator]
+            self._first_stages.append(observations)
+        distribution = self.policy.get_distribution(observations)
+        drawn = distribution.sample()
+        return drawn, distribution.log_prob(drawn)
 
     def train(self) -> None:
         """One iteration on the rollout just collected."""
+        rollout = self._read_rollout()
         if self._is_random_batch:
-            self._keep_random_states()
+            encoded = self.reference.encoder(rollout.observations)
+            self._random_states.add(EncodedStates(encoded, rollout.terminal).take(rollout.after.flatten()))
         else:
-            self._improve()
+            scores = self._scores(rollout)
+            self._estimator.add(rollout, self._encode(rollout, scores), scores)
+            self._update_ratio()
+            self.logger.record("sail/td_error", self._estimator.update_head(self.gamma, self.gae_lambda))
+            steps = self._recent_steps.add(scores)
+            self._ascend(steps, {term: self._read_out(term, coef, steps) for term, coef in self._return_coefs.items()})
         self._scale_noise()
         self._average_weights()
 
-    def _keep_random_states(self) -> None:
-        rollout = self._episode_ends.read(self.rollout_buffer, self._last_obs)
-        self._fit_encoder(rollout.observations)
-        reached = rollout.after.flatten()
-        self._random_states.add(EncodedStates(self.encoder(rollout.observations)[reached], rollout.terminal[reached]))
-
-    def _improve(self) -> None:
-        scores, batch = self._read_rollout()
-        window = self._window.add(batch)
-        shown = self._update_ratio(window, batch)
-        self._update_head(window, scores)
-        steps = self._recent_steps.add(scores)
-        self._ascend(steps, self._read_out(shown, steps))
-
-    def _read_rollout(self) -> tuple[Scores, Transitions]:
-        buffer = self.rollout_buffer
-        rollout = self._episode_ends.read(buffer, self._last_obs)
-        observations = take(rollout.observations, slice(rollout.before.numel()))
-        scores = Scores(
-            self.policy,
-            list(self._learning.values()),
-            concatenate(*self._convolved) if self._convolves_once else observations,
-            actions_to_tensor(buffer.actions, self.policy),
-            buffer.to_torch(buffer.log_probs).flatten(),
-        )
-        rewards = buffer.rewards if self.reward_coef else np.zeros_like(buffer.rewards)
+    def _read_rollout(self) -> Rollout:
+        rewards = self.rollout_buffer.rewards if self.reward_coef else np.zeros_like(self.rollout_buffer.rewards)
         require_finite(rewards, "reward", self.num_timesteps)
-        self._fit_encoder(rollout.observations)
-        encoded = None
-        if self.encoder.is_policys_own:  # Then the steps' features are known already.
-            rest = self.policy.convolve(take(rollout.observations, slice(len(scores), None)))  # type: ignore[operator]
-            encoded = concatenate(scores.observations, rest)[CONVOLVED]  # type: ignore[index]
-        states = self._states(rollout.observations, rollout.terminal, encoded)
-        projected = scores.projections().unflatten(0, rollout.before.shape)
-        return scores, Transitions(states, *rollout[2:], buffer.to_torch(rewards), projected)
+        rollout = self._episode_ends.read(self.rollout_buffer, self._last_obs, rewards)
+        self.reference.fit_encoder(self.policy, rollout.observations)
+        return rollout
 
-    def _states(
-        self, observations: PyTorchObs, terminal: Tensor | None = None, encoded: Tensor | None = None
-    ) -> States:
-        encoded = self.encoder(observations) if encoded is None else encoded
-        if terminal is None:
-            terminal = encoded.new_zeros(len(encoded), dtype=th.bool)
-        return States(encoded, self.head.embed(observations, encoded), terminal, encoded.new_ones(len(encoded)))
+    def _scores(self, rollout: Rollout) -> Scores:
+        buffer, steps = self.rollout_buffer, slice(rollout.before.numel())
+        seen = concatenate(*self._first_stages) if self._first_stages else take(rollout.observations, steps)
+        actions, log_probs = actions_to_tensor(buffer.actions, self.policy), buffer.to_torch(buffer.log_probs).flatten()
+        return Scores(self.policy, list(self._learning.values()), seen, actions, log_probs)
 
-    def _with_ratio(self, states: States) -> States:
+    def _encode(self, rollout: Rollout, scores: Scores) -> Tensor:
+        if not self.reference.encoder.is_policys_own:
+            return self.reference.encoder(rollout.observations)
+        # The first stage has run on all but the last observations already.
+        rest = self.policy.first_stage(take(rollout.observations, slice(len(scores), None)))  # type: ignore[operator]
+        second_stage = self.policy.pi_features_extractor.stages()[1]  # type: ignore[operator]
+        return second_stage(concatenate(scores.observations, rest)[FIRST_STAGE])  # type: ignore[index]
+
+    def _update_ratio(self) -> None:
         if self._needs_demonstrations:
-            states.ratio.copy_(self.ratio_model.ratio(states.for_ratio()))
-        return states
+            shown = self.reference.states()
+            self._estimator.update_ratio(shown, self._random_states.read() if self.random_steps else None)
+            self.reference.log_closeness(self.logger, self._estimator.batch.visited, shown)
 
-    def _update_ratio(self, window: Transitions, batch: Transitions) -> States | None:
-        """Teach the ratio model, put its estimates in the window, and return the demonstrated states."""
-        if self._fitted is None:
-            return None
-        shown = self._shown_states(self._fitted.n_steps)
-        visited, random = window.visited, self._random_states.read() if self.random_steps else None
-        for _ in range(math.ceil(batch.after.numel() / TRANSITIONS_PER_RATIO_UPDATE)):
-            self.ratio_model.update(visited, shown.for_ratio(), random)
-        self._log_closeness(batch.visited, shown.for_ratio())
-        self._with_ratio(window.states)
-        return self._with_ratio(shown)
-
-    def _shown_states(self, n_steps: int) -> States:
-        if not has_images(self.observation_space):
-            return self._states(*self._demonstrated_states())
-        if self._encoded_images is None:  # The encoder is fixed, so each passes through it once.
-            columns = tabulate(lambda rows: self._states(*self._demonstrated_states(rows)), n_steps)
-            self._encoded_images = States(*columns)
-        return self._encoded_images.take(th.as_tensor(self._demonstrated_rows(), device=self.device))
-
-    def _update_head(self, window: Transitions, scores: Scores) -> None:
-        # Only the default head gets the settings that make up for fewer updates.
-        pace = self._transitions_per_head_update if self._head_class is NeuralHead else TRANSITIONS_PER_HEAD_UPDATE
-        n_updates = math.ceil(len(scores) / pace)
-        self.head.learn_features(window, n_updates, self.gamma, self.gae_lambda)
-        self.logger.record("sail/td_error", self.head.solve(window, scores, self.gamma, self.gae_lambda))
-        self._is_solved = True
-
-    def _read_out(self, shown: States | None, steps: Steps) -> dict[str, Gradient]:
-        """Return the state and reward terms' gradients, each times its weight."""
-        terms = {}
-        if shown is not None and self.state_coef:
-            terms["state"] = self._rescale(self.head.state_gradient(shown), steps.importance, self.state_coef, "state")
-        if self.reward_coef:
-            terms["reward"] = self._rescale(self.head.reward_gradient(), steps.importance, self.reward_coef, "reward")
-        return terms
-
-    def _rescale(self, gradient: Gradient, importance: Tensor, coef: float, name: str) -> Gradient:
-        if gradient.vector is not None:
-            values, size = gradient.vector, gradient.vector.norm()
-        else:
-            assert gradient.weights is not None
-            values = self.head.without_baseline(gradient.weights, len(importance))
-            values = values - (importance * values).mean()
-            size = values.square().mean().sqrt()
-        self.logger.record(f"sail/{name}_signal", size.item())
-        values = coef * (values / size.clamp_min(1e-8) if self.normalize_advantage else values)
-        return Gradient(weights=values) if gradient.vector is None else Gradient(vector=values)
+    def _read_out(self, term: str, coef: float, steps: Steps) -> Gradient:
+        gradient = self._estimator.read_out(term, steps.importance)
+        self.logger.record(f"sail/{term}_signal", gradient.size)
+        return gradient.times(coef / max(gradient.size, 1e-8) if self.normalize_advantage else coef)
 
     def _ascend(self, steps: Steps, gradients: dict[str, Gradient]) -> None:
         clip_range = self.clip_range(self._current_progress_remaining)  # type: ignore[operator]
-        objective = SURROGATES[self.surrogate](steps, gradients, list(self._learning.values()), clip_range)
+        surrogate = SURROGATES[self.surrogate](steps, gradients, list(self._learning.values()), clip_range)
+        loss = self._policy_loss()
         self._update_learning_rate(self.policy.optimizer)
-        loss = self._policy_loss(objective)
-        terms = loss.terms(self._draw_rows(steps)[:CHUNK_SIZE])
-        self._log_terms({name: terms[name] for name in ("state", "action", "reward") if name in terms})
-
         self.policy.set_training_mode(True)
-        self.policy.optimizer.zero_grad()
         for _ in range(self.n_epochs):
             self._n_updates += 1
-            if not self._run_epoch(loss):
+            if not self._run_epoch(loss, surrogate):
                 break
         self.policy.set_training_mode(False)
+
+        for name, value in surrogate.figures().items():
+            self.logger.record(name, value.item())
+        terms = _terms(loss, surrogate, self._draw_rows(steps)[:CHUNK_SIZE])
+        loss.log(self.logger, terms)
+        self.logger.record("train/policy_gradient_loss", sum(terms[name].item() for name in gradients))
         self.logger.record("train/clip_range", clip_range)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
-        for name, value in loss.figures().items():
-            self.logger.record(name, value.item())
-
-    def _policy_loss(self, objective: Surrogate) -> PolicyLoss:
-        action_term = self._epoch_action_term if self.action_coef else None
-        parts = (self.policy, objective, action_term, self.action_coef, self._regularizers)
-        if self.target_kl is None and GaussianLoss.suits(self.policy, objective):
-            return GaussianLoss(*parts, ent_coef=self.ent_coef, bounds_coef=self.bounds_coef)
-        return PolicyLoss(*parts)
 
     def _draw_rows(self, steps: Steps) -> Tensor:
         return th.randperm(len(steps.actions), device=self.device)[: self.n_steps * self.n_envs]
 
-    def _run_epoch(self, loss: PolicyLoss) -> bool:
+    def _run_epoch(self, loss: PolicyLoss, surrogate: Surrogate) -> bool:
         """Pass over as many steps as a batch has, and return whether the policy is still within ``target_kl``."""
         optimizer = self.policy.optimizer
-        for rows in self._draw_rows(loss.objective.steps).split(self.batch_size):
-            loss.backward(rows)
-            if self.target_kl is not None and loss.history["train/approx_kl"][-1] > 1.5 * self.target_kl:
+        for rows in self._draw_rows(surrogate.steps).split(self.batch_size):
+            terms = _terms(loss, surrogate, rows)
+            if self.target_kl is not None and surrogate.divergence() > 1.5 * self.target_kl:
                 return False
-            self._descend(optimizer)
+            loss.descend(optimizer, terms)
             self._anchor.pull(self.anchor_decay * optimizer.param_groups[0]["lr"])
         return True
 
@@ -438,18 +413,22 @@ class SAIL(OnPolicyImitation):
         :param observations: One or many, as ``predict`` takes them.
         :return: For each parameter that actions depend on, unless frozen, a tensor of shape ``(n, *parameter.shape)``.
         """
-        if not self._is_solved:
+        if not self._estimator.is_solved:
             raise ValueError("The head is solved on recent experience, so it needs one rollout first: call `learn`.")
         self.policy.set_training_mode(False)
-        flat = self.head.gradient_at(self._with_ratio(self._states(self.policy.obs_to_tensor(observations)[0])))
+        flat = self._estimator.gradient_at(self.policy.obs_to_tensor(observations)[0])
         parts = flat.split([parameter.numel() for parameter in self._learning.values()], 1)
         return {name: part.unflatten(1, p.shape) for (name, p), part in zip(self._learning.items(), parts, strict=True)}
 
     def _excluded_save_params(self) -> list[str]:
-        rebuilt = ["_anchor", "_learning", "_window", "_recent_steps", "_is_solved"]
-        cached = ["_encoded_images", "_epoch_action_term"]
-        return [*super()._excluded_save_params(), *rebuilt, *cached]
+        rebuilt = ["_anchor", "_learning", "_estimator", "_recent_steps"]
+        return [*super()._excluded_save_params(), *rebuilt, "_first_stages", "_episode_ends", "_is_random_batch"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        names, tensors = super()._get_torch_save_params()
-        return [*names, "head", *(["head.optimizer"] if hasattr(self.head, "optimizer") else [])], tensors
+        head = ["head", *(["head.optimizer"] if hasattr(self.head, "optimizer") else [])]
+        return [*super()._get_torch_save_params()[0], *head], ["_random_states.table"]
+
+
+def _terms(loss: PolicyLoss, surrogate: Surrogate, rows: Tensor) -> Named:
+    steps = surrogate.steps
+    return loss.terms(take(steps.observations, rows), steps.actions[rows], partial(surrogate.terms, rows))

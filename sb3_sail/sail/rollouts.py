@@ -21,6 +21,7 @@ class Rollout(NamedTuple):
     after: Tensor
     first: Tensor
     done: Tensor
+    reward: Tensor
 
 
 class EpisodeEnds:
@@ -43,7 +44,7 @@ class EpisodeEnds:
             self._observations.append(last)
             self._terminal.append(not infos[env].get("TimeLimit.truncated", False))
 
-    def read(self, buffer: RolloutBuffer, last_obs: Any) -> Rollout:
+    def read(self, buffer: RolloutBuffer, last_obs: Any, rewards: np.ndarray) -> Rollout:
         """Join the full buffer, the observations that follow it, and the episodes' ends."""
         n_envs, n_steps = buffer.n_envs, buffer.buffer_size * buffer.n_envs
         parts = [buffer.observations, last_obs, *self._observations]
@@ -56,5 +57,5 @@ class EpisodeEnds:
             after[step], done[step] = row, True
         terminal = np.array([False] * (n_steps + n_envs) + self._terminal)
         first = (buffer.episode_starts > 0) & self._absorbing
-        columns = (th.as_tensor(x, device=buffer.device) for x in (terminal, before, after, first, done))
+        columns = (th.as_tensor(x, device=buffer.device) for x in (terminal, before, after, first, done, rewards))
         return Rollout(observations, *columns)

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import ClassVar
 
 import torch as th
+from stable_baselines3.common.distributions import Distribution
 from torch import Tensor
 
 from sb3_sail.heads.solvers import Gradient
@@ -33,22 +34,35 @@ class Surrogate(ABC):
         self._weights = {name: term.weights for name, term in gradients.items() if term.weights is not None}
         self._vectors = {name: term.vector for name, term in gradients.items() if term.vector is not None}
         self._parameters, self._clip_range = parameters, clip_range
+        self._seen: list[tuple[Tensor, Tensor]] = []
 
-    def evaluate(self, rows: Tensor, log_prob: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        """Return the terms of the loss, and figures for the log, given these steps' present log-likelihoods."""
-        importance = self.steps.importance[rows]
+    def terms(self, rows: Tensor, distribution: Distribution, actions: Tensor) -> dict[str, Tensor]:
+        """Return the terms of the loss on these steps, which are the first rows of the distribution and the actions."""
+        return self.evaluate(rows, distribution.log_prob(actions)[: len(rows)])
+
+    def evaluate(self, rows: Tensor, log_prob: Tensor) -> dict[str, Tensor]:
+        """Return the same, given these steps' present log-likelihoods."""
         log_change = log_prob - self.steps.log_prob[rows]
-        with th.no_grad():
-            # An old action that had become very unlikely can gain so much that the exponential would overflow.
-            change = log_change.clamp(max=20).expm1()
-            figures = {
-                "train/approx_kl": (importance * (change - log_change)).mean(),
-                "train/clip_fraction": (change.abs() > self._clip_range).float().mean(),
-                "train/entropy_loss": (importance * log_prob).mean(),
-            }
-        losses = self._weighted_losses(rows, log_change, importance) if self._weights else {}
-        losses |= {name: self._follow(vector, figures["train/approx_kl"]) for name, vector in self._vectors.items()}
-        return losses, figures | {f"sail/{name}_loss": losses[name] for name in self._weights | self._vectors}
+        self._seen.append((rows, log_change.detach()))
+        losses = self._weighted_losses(rows, log_change, self.steps.importance[rows]) if self._weights else {}
+        return losses | {name: self._follow(vector, self.divergence()) for name, vector in self._vectors.items()}
+
+    def divergence(self) -> Tensor:
+        """Return how far the policy had moved at the last evaluation."""
+        return self._divergence(*self._seen[-1])
+
+    def figures(self) -> dict[str, Tensor]:
+        """Return PPO's figures for the log, over all evaluations."""
+        rows, log_change = map(th.cat, zip(*self._seen, strict=True))
+        return {
+            "train/approx_kl": self._divergence(rows, log_change),
+            "train/clip_fraction": (log_change.expm1().abs() > self._clip_range).float().mean(),
+            "train/entropy_loss": (self.steps.importance[rows] * (self.steps.log_prob[rows] + log_change)).mean(),
+        }
+
+    def _divergence(self, rows: Tensor, log_change: Tensor) -> Tensor:
+        # An old action that had become very unlikely can gain so much that the exponential would overflow.
+        return (self.steps.importance[rows] * (log_change.clamp(max=20).expm1() - log_change)).mean()
 
     @abstractmethod
     def _weighted_losses(self, rows: Tensor, log_change: Tensor, importance: Tensor) -> dict[str, Tensor]:
@@ -81,24 +95,10 @@ class LeastSquaresSurrogate(Surrogate):
 
     reuses_batches = True
 
-    @property
-    def has_only_weights(self) -> bool:
-        return bool(self._weights) and not self._vectors
-
-    @cached_property
-    def _total_weights(self) -> Tensor:
-        return th.stack(list(self._weights.values())).sum(0)
-
     @cached_property
     def _stiffness(self) -> Tensor:
-        size = self._total_weights.square().mean().sqrt()
+        size = th.stack(list(self._weights.values())).sum(0).square().mean().sqrt()
         return size / (CHANGE_PER_CLIP_RANGE * max(self._clip_range, MIN_CLIP_RANGE))
-
-    def slope(self, rows: Tensor, log_prob: Tensor) -> Tensor:
-        """Return the derivative of the weighted terms' sum in each of these steps' log-likelihoods."""
-        columns = (self.steps.log_prob, self._total_weights, self.steps.importance)
-        old_log_prob, weights, importance = (column.index_select(0, rows) for column in columns)
-        return (log_prob - old_log_prob).mul_(self._stiffness).sub_(weights).mul_(importance).div_(len(rows))
 
     def _weighted_losses(self, rows: Tensor, log_change: Tensor, importance: Tensor) -> dict[str, Tensor]:
         share = importance / len(rows) * log_change

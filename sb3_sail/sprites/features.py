@@ -1,14 +1,15 @@
 """Features of a game's moving objects: roughly where they are, and precisely how they lie to each other."""
 
+from typing import ClassVar
+
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import Tensor
 from torch.nn import functional as F
 
-from sb3_sail.common.layers import MIN_SPREAD, tents
+from sb3_sail.common.extractors import Extractor
 from sb3_sail.common.observations import CHUNK_SIZE, is_frame_stack
-from sb3_sail.sprites.tracking import BallTracker, ball_map
+from sb3_sail.sprites.tracking import BallTracker, ball_map, tents
 
 # Points along each axis: of the grid on which frames are correlated, and of those on which the results are given.
 FINE_GRID = 21
@@ -25,10 +26,11 @@ SALIENCE_POWER = 0.75
 CUT_SIZE = 10
 # Keeps the square root from magnifying the rounding of the Fourier transform.
 ROOT_FLOOR = 1e-3
+MIN_SPREAD = 1e-2
 MAX_DEVIATIONS = 8.0
 
 
-class SpriteFeatures(BaseFeaturesExtractor):
+class SpriteFeatures(Extractor):
     """Fixed filters for a stack of grey frames with a still background. It has no weights to learn.
 
     It removes the background, and scenery such as bricks and the score. What is left it gives as a coarse map of each
@@ -44,6 +46,8 @@ class SpriteFeatures(BaseFeaturesExtractor):
 
     :param observation_space: Frames stacked as channels, oldest first.
     """
+
+    net_arch: ClassVar[list[int]] = [256, 128]
 
     background: Tensor
     is_scenery: Tensor
@@ -78,8 +82,13 @@ class SpriteFeatures(BaseFeaturesExtractor):
         self.register_buffer("to_offsets", tents((spaced + 1) / 2, OFFSET_GRID))
         self.tracker = BallTracker(height, width)
 
+    @property
+    def n_ratio_features(self) -> int:
+        # A policy can raise a ratio that sees its paddle at once, and then never learns what takes longer.
+        return self.n_roaming
+
     @th.no_grad()
-    def fit(self, stacks: Tensor) -> None:
+    def fit(self, stacks: Tensor) -> None:  # type: ignore[override]
         """Find the background, the scenery and the features' scales, from a sample of stacks as ``forward`` takes."""
         stacks = _without_cuts(stacks)
         parts = stacks.split(CHUNK_SIZE)
@@ -102,18 +111,10 @@ class SpriteFeatures(BaseFeaturesExtractor):
     def forward(self, observations: Tensor) -> Tensor:
         stacks = observations.contiguous()  # Reducing over channels that lie last is ten times as slow.
         if not self.tracker.has_ball:
-            return self._scaled(self._unscaled(stacks))
-        if self.tracker.gives_flight:
-            sighting = self.tracker.locate(stacks, self.background)
-            flight = _padded(self.tracker.flight(sighting), self.n_roaming)
-            parts = [flight, ball_map(sighting), self.tracker.describe(sighting)]
-        else:
-            parts = [self._scaled(self._roaming(self._salient(stacks))), self.tracker(stacks, self.background)]
-        return _padded(th.cat(parts, 1), self.features_dim)
-
-    def _scaled(self, leading: Tensor) -> Tensor:
-        n = leading.shape[1]
-        return ((leading - self.mean[:n]) / self.spread[:n]).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+            return ((self._unscaled(stacks) - self.mean) / self.spread).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
+        sighting = self.tracker.locate(stacks, self.background)
+        flight = _padded(self.tracker.flight(sighting), self.n_roaming)
+        return _padded(th.cat([flight, ball_map(sighting), self.tracker.describe(sighting)], 1), self.features_dim)
 
     def _salient(self, stacks: Tensor) -> Tensor:
         foreground = stacks - th.where(self.is_scenery, stacks.amin(1, keepdim=True), self.background)

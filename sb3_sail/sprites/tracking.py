@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 import torch as th
 from torch import Tensor, nn
 
-from sb3_sail.common.layers import tents
-
 TRACKED_FRAMES = 3
 MAX_PADDLES = 2
 N_OBJECTS = 1 + MAX_PADDLES  # The ball comes first.
@@ -60,26 +58,21 @@ class BallTracker(nn.Module):
 
     moments: Tensor  # For each object, the pixels' weights in its size, row and column.
     across: Tensor  # For each paddle, a unit vector across its lane. All zero without a ball.
-    fitted_for_flight: Tensor
 
     def __init__(self, height: int, width: int) -> None:
         super().__init__()
-        self.has_ball = self.gives_flight = False  # Not buffers, since `torch.export` cannot branch on a tensor.
-        self.register_buffer("fitted_for_flight", th.tensor(False))
+        self.has_ball = False  # Not a buffer, since `torch.export` cannot branch on a tensor.
         self.register_buffer("moments", th.zeros(N_OBJECTS, 3, height * width))
         self.register_buffer("across", th.zeros(MAX_PADDLES, 2))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        # Models go on with the features that they learned from: no tracker before format 5, and no flight before 6.
-        for name, buffer in self.named_buffers():
-            state_dict.setdefault(prefix + name, th.zeros_like(buffer))
+        state_dict.pop(prefix + "fitted_for_flight", None)  # Format 6 has it, and never needs it.
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        self.has_ball, self.gives_flight = bool(self.across.any()), bool(self.fitted_for_flight)
+        self.has_ball = bool(self.across.any())
 
     def fit(self, stacks: Tensor, background: Tensor, is_scenery: Tensor) -> None:
         """Find the lanes, and whether one paddle lies in each and one ball outside them."""
-        self.has_ball, self.gives_flight = False, True
-        self.fitted_for_flight.fill_(True)
+        self.has_ball = False
         self.across.zero_()
         lanes = _find_lanes((stacks[:, -1] != background).float().mean(0) * ~is_scenery)
         if not 1 <= len(lanes) <= MAX_PADDLES or stacks.shape[1] <= TRACKED_FRAMES:
@@ -106,9 +99,6 @@ class BallTracker(nn.Module):
         size, weighted = _sum_over_objects(stacks[:, -TRACKED_FRAMES - 1 :], background, self.moments).split([1, 2], -1)
         seen = size > MIN_SIZE
         return Sighting(size, seen, seen * weighted / size.clamp_min(MIN_SIZE))
-
-    def forward(self, stacks: Tensor, background: Tensor) -> Tensor:
-        return self.describe(self.locate(stacks, background))
 
     def flight(self, sighting: Sighting) -> Tensor:
         """Return how far the ball is on its way between the lanes, and its speed. They tell a catch from a miss.
@@ -145,6 +135,12 @@ def ball_map(sighting: Sighting) -> Tensor:
     """Return a coarse map of the ball in the newest frame."""
     rows, columns = _on_grid(sighting.position[:, -1, 0], MAP_GRID).unbind(1)
     return GRID_SCALE * (rows[:, :, None] * columns[:, None]).flatten(1) * sighting.seen[:, -1, 0]
+
+
+def tents(positions: Tensor, n_points: int) -> Tensor:
+    """Share each position in [0, 1] between the two nearest points of an even grid, which makes the first axis."""
+    points = th.arange(n_points, device=positions.device).view(-1, *[1] * positions.ndim)
+    return (1 - (positions * (n_points - 1) - points).abs()).relu()
 
 
 def _on_grid(coordinates: Tensor, n_points: int) -> Tensor:

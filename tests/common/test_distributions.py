@@ -27,11 +27,3 @@ def test_the_deterministic_action_is_the_mean_of_the_sampled_ones_and_of_the_dem
     steady = model.predict(np.zeros(3), deterministic=True)[0]
     np.testing.assert_allclose(steady, model.predict(np.zeros((20_000, 3)))[0].mean(0, dtype=float), atol=2e-3)
     np.testing.assert_allclose(steady, [1, 10], atol=0.02)
-
-
-def test_weights_of_format_1_go_on_acting_by_the_gaussians_own_mean():
-    policy = clone_of_actions_at_the_bounds().policy
-    old = policy.state_dict() | {"action_net.weight": th.zeros(2, 128), "action_net.bias": th.tensor([0.9, -1.0])}
-    del old["rescaler.bounded"]
-    policy.load_state_dict(old)
-    np.testing.assert_array_equal(policy.predict(np.zeros(3), deterministic=True)[0], np.float32([0.9, 10]))

@@ -89,7 +89,7 @@ def test_the_defaults_that_follow_the_demonstrations_are_saved_and_can_be_overri
     def settings(**kwargs):
         quick(SAIL, **kwargs).save(tmp_path / "model")
         model = SAIL.load(tmp_path / "model")
-        return model.surrogate, model.gamma, model.ratio_settings["gradient_penalty"]
+        return model.surrogate, model.gamma, model.ratio_kwargs["gradient_penalty"]
 
     assert settings() == ("least-squares", 0.99, 0.03)
     assert settings(demonstrations=random_demonstrations(Noise()).without_actions()) == ("clipped", 0.98, 0.1)

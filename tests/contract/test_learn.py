@@ -142,7 +142,7 @@ def test_log_interval_none_logs_nothing_after_cloning(algorithm):
 
 def test_a_rollout_keeps_last_observations_and_tells_time_limits_from_terminations():
     model = quick(SAIL, Counter(), demonstrations=None, reward_coef=1).learn(32)
-    rollout = model._episode_ends.read(model.rollout_buffer, model._last_obs)
+    rollout = model._read_rollout()
     assert rollout.observations[rollout.after[:, 0], 0].tolist() == [step % 7 + 1 for step in range(32)]
     assert rollout.done[:, 0].nonzero().flatten().tolist() == [6, 13, 20, 27]
     assert rollout.terminal[rollout.after[:, 0]].nonzero().flatten().tolist() == [13, 27]
@@ -249,9 +249,9 @@ def test_the_gradient_is_clipped_as_torch_clips_it(algorithm, limit):
     model = quick(algorithm, max_grad_norm=limit).learn(0)
     parameters = list(model._actor.values())
     copies = [parameter.detach().clone() for parameter in parameters]
-    for parameter, copy in zip(parameters, copies, strict=True):
+    for copy in copies:
         copy.grad = th.randn_like(copy)
-        parameter.grad = copy.grad.clone()
+    term = sum((parameter * copy.grad).sum() for parameter, copy in zip(parameters, copies, strict=True))
+    model._policy_loss().descend(model.policy.optimizer, {"linear": term})
     th.nn.utils.clip_grad_norm_(copies, limit)
-    model._descend(model.policy.optimizer)
     th.testing.assert_close([p.grad for p in parameters], [copy.grad for copy in copies], rtol=1e-4, atol=0)

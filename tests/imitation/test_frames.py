@@ -8,9 +8,9 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_sail import SAIL
 from sb3_sail.cnn import SmallCNN
-from sb3_sail.imitation.cloning import ActionTerm
-from sb3_sail.imitation.frozen import ConvolvedActionTerm
+from sb3_sail.imitation.action_term import ActionTerm
 from sb3_sail.imitation.motion import motion
+from sb3_sail.imitation.policy_loss import PolicyLoss
 from tests.toys import IMAGE, STEPS, VECTOR, Noise, learns, quick, random_demonstrations, weights
 
 STACK = spaces.Box(0, 255, (3, 42, 42), np.uint8)
@@ -45,15 +45,17 @@ def test_only_cloning_trains_frozen_convolutions(head, freeze):
 def test_what_a_rollout_convolves_lines_up_with_its_buffer():
     model = on_frames(n_envs=3, freeze_convolutions=True).learn(2 * 3 * 32)
     buffered = th.tensor(model.rollout_buffer.observations).flatten(0, 1)
-    th.testing.assert_close(model._read_rollout()[0].observations, model.policy.convolve(buffered))
+    th.testing.assert_close(model._scores(model._read_rollout()).observations, model.policy.first_stage(buffered))
 
 
 def test_convolved_demonstrations_are_scored_as_their_frames_are():
     model = on_frames(pretrain_steps=30).learn(0)
     losses = []
-    for term in (ActionTerm, ConvolvedActionTerm):
+    for cached in (False, True):
         th.manual_seed(0)
-        observations, actions = (action_term := term(model.policy, model._fitted)).sample()
+        observations, actions = (
+            action_term := ActionTerm(model.policy, model.reference.demonstrations, cached)
+        ).sample()
         losses.append(action_term.losses(model.policy.get_distribution(observations), actions))
     th.testing.assert_close(*losses, atol=1e-2, rtol=0)
     assert losses[0].std() > 0.05
@@ -92,14 +94,14 @@ def test_new_demonstrations_replace_the_encoded_ones():
     model = on_frames(**BOTH).learn(STEPS)
     model.demonstrations = random_demonstrations(Noise(STACK, spaces.Discrete(3)))[1:2]
     model.learn(STEPS)
-    shown = model._shown_states(7).encoded
-    th.testing.assert_close(shown, model.encoder(model._demonstrated_states()[0]))
+    shown = model.reference.states().encoded
+    th.testing.assert_close(shown, model.reference.encoder(model.reference.observations()[0]))
 
 
-def test_a_cnns_clone_is_the_mean_of_the_second_half_of_cloning(algorithm):
+def test_a_cnns_clone_is_the_mean_of_the_second_half_of_cloning(algorithm, monkeypatch):
     model = on_frames(algorithm, pretrain_steps=6)
-    step, passed = model._step, []
-    model._step = lambda *arguments: (step(*arguments), passed.append(weights(model.policy)))
+    step, passed = PolicyLoss.descend, []
+    monkeypatch.setattr(PolicyLoss, "descend", lambda *given: (step(*given), passed.append(weights(model.policy))))
     th.testing.assert_close(weights(model.learn(0).policy), th.stack(passed[3:]).mean(0))
 
 

@@ -24,7 +24,7 @@ def _seed():
 def loss_of(name, weights, log_change, importance, clip_range):
     steps = Steps(th.zeros(N, 1), th.zeros(N), th.zeros(N), importance)
     terms = {f"term {index}": Gradient(weights=part) for index, part in enumerate(weights)}
-    return sum(SURROGATES[name](steps, terms, [], clip_range).evaluate(th.arange(N), log_change)[0].values())
+    return sum(SURROGATES[name](steps, terms, [], clip_range).evaluate(th.arange(N), log_change).values())
 
 
 @pytest.mark.parametrize("name", SURROGATES)

@@ -8,7 +8,6 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_sail import SAIL
-from sb3_sail.imitation.ratio import EncodedStates, RatioModel
 from sb3_sail.sprites import SpriteFeatures
 from tests.toys import STEPS, Noise, learns, quick, random_demonstrations, weights
 
@@ -29,7 +28,7 @@ def test_a_saved_model_acts_the_same_and_goes_on_learning(algorithm, tmp_path):
     loaded = algorithm.load(tmp_path / "model", model.env, "cpu", demonstrations=model.demonstrations)
     th.testing.assert_close(*(m.policy.get_distribution(th.tensor(FRAMES)).distribution.probs for m in (loaded, model)))
     np.testing.assert_array_equal(loaded.log_ratio(FRAMES), model.log_ratio(FRAMES))
-    assert loaded.ratio_settings == model.ratio_settings
+    assert loaded.ratio_kwargs == model.ratio_kwargs
     assert learns(loaded)
 
 
@@ -44,15 +43,15 @@ def test_it_learns_with_other_choices(arguments):
 
 def test_the_features_kept_from_a_rollout_are_those_of_its_frames():
     model = on_sprites(n_envs=3).learn(2 * 3 * 32)
-    rollout = model._episode_ends.read(model.rollout_buffer, model._last_obs)
+    rollout = model._read_rollout()
     assert rollout.terminal.any()
-    kept = model._read_rollout()[1].states.encoded
-    th.testing.assert_close(kept, model.encoder(rollout.observations), atol=1e-3, rtol=0)
+    kept = model._estimator.batch.states.encoded
+    th.testing.assert_close(kept, model.reference.encoder(rollout.observations), atol=1e-3, rtol=0)
 
 
 def test_frames_given_as_floats_are_left_as_they_are():
     model = on_sprites().learn(STEPS)
-    for read in (model.policy.extract_features, model.encoder):
+    for read in (model.policy.extract_features, model.reference.encoder):
         frames = th.tensor(FRAMES, dtype=th.float32)
         th.testing.assert_close(read(frames), read(th.tensor(FRAMES)))
         np.testing.assert_array_equal(frames, FRAMES)
@@ -97,11 +96,3 @@ def test_sb3s_own_policy_gets_the_same_features():
 @pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")
 def test_it_learns_on_a_gpu():
     assert learns(on_sprites(device="cuda"))
-
-
-def test_the_ratio_is_cut_off_at_its_ceiling():
-    model = RatioModel(1, 0.1, 0.0, ceiling=1.5)
-    model.network = th.nn.Linear(2, 1, bias=False)
-    model.network.weight.data = th.tensor([[1.0, 0.0]])
-    states = EncodedStates(th.tensor([[0.1], [1.0], [40.0]]).log(), th.zeros(3, dtype=th.bool))
-    th.testing.assert_close(model.ratio(states), th.tensor([0.1, 1.0, 1.5]))

@@ -53,9 +53,13 @@ def centres(features, stack):
     return (features.tracker.locate(stack[None], features.background)[2][0, :, :2] + CENTRE).transpose(0, 1).numpy()
 
 
+def described(features, stacks):
+    return features.tracker.describe(features.tracker.locate(stacks, features.background))
+
+
 def approach(features, stack):
     """Whether the ball is coming, in how many steps, and by how many pixels it would miss, read back from features."""
-    is_coming, urgency, _, wide_miss = features.tracker(stack[None], features.background)[0, -12:-4:2].double().numpy()
+    is_coming, urgency, _, wide_miss = described(features, stack[None])[0, -12:-4:2].double().numpy()
     return is_coming, -4 * np.log(max(urgency, 1e-9) / 2), 12 * np.arctanh(wide_miss / 1.5)
 
 
@@ -94,7 +98,7 @@ def test_a_ball_that_leaves_or_is_absent_has_no_miss(fitted, stack):
 
 def test_coordinates_follow_the_flight_and_a_map_and_zeros_follow_them(fitted):
     stack = scene((58, 25))[None]
-    features, tracked = fitted(stack)[0], fitted.tracker(stack, fitted.background)[0]
+    features, tracked = fitted(stack)[0], described(fitted, stack)[0]
     ball_map, rest = features[fitted.n_roaming :].tensor_split([MAP_GRID**2])
     points = np.linspace(-0.5, SIZE - 0.5, MAP_GRID)
     shares = ball_map.view(MAP_GRID, MAP_GRID).numpy() / GRID_SCALE

@@ -1,0 +1,34 @@
+"""Bringing what a release stored in a model up to today's format."""
+
+from typing import Any
+
+from stable_baselines3.common.save_util import load_from_zip_file
+
+FORMAT_VERSION = 7
+
+
+def upgrade_settings(settings: dict[str, Any]) -> None:
+    """Rewrite a model's attributes in place. It keeps the settings that it was trained with."""
+    version = settings["format_version"]
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"The model has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade sb3-sail."
+        )
+    if version == 6:
+        # ReplaySAIL's were not stored.
+        settings["ratio_kwargs"] = settings.pop("ratio_settings", {"gradient_penalty": 0.3, "ending_cost": 0.0})
+        if "head_type" in settings:
+            settings["rollout_size"] = settings.pop("_transitions_per_batch")
+            pace = {"transitions_per_update": settings.pop("_transitions_per_head_update")}
+            defaults = settings.pop("_neural_head_kwargs") | pace
+            if getattr(settings["head_type"], "__name__", settings["head_type"]) in ("mlp", "NeuralHead"):
+                settings["head_kwargs"] = defaults | settings["head_kwargs"]
+    settings["format_version"] = FORMAT_VERSION
+
+
+def upgrade_parameters(path_or_dict: Any, device: Any) -> dict[str, Any]:
+    """Return what ``set_parameters`` was given as a dict, under today's names."""
+    is_dict = isinstance(path_or_dict, dict)
+    parameters = path_or_dict if is_dict else load_from_zip_file(path_or_dict, load_data=False, device=device)[1]
+    moved = ("encoder", "ratio_model")
+    return {f"reference.{name}" if name.startswith(moved) else name: state for name, state in parameters.items()}

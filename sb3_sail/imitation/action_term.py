@@ -1,0 +1,109 @@
+"""The action term of the objective: the likelihood of the demonstrated actions."""
+
+from functools import cached_property
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.distributions import Distribution
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import Tensor
+
+from sb3_sail.common.distributions import ClippedGaussian
+from sb3_sail.common.observations import has_images, random_rows, tabulate, take, to_tensors
+from sb3_sail.demonstrations.fitting import FittedDemonstrations
+from sb3_sail.policies import FIRST_STAGE, action_bounds
+
+BATCH_SIZE = 128
+# The noise at which Box actions are scored, as a share of half their range.
+LIKELIHOOD_STD = 0.2
+# To act at a bound in spite of its noise, a policy must aim beyond it.
+MARGIN_IN_STDS = 1.5
+
+
+def actions_to_tensor(actions: np.ndarray, policy: ActorCriticPolicy) -> Tensor:
+    """Return a batch of actions in the shape and type that the policy's distribution takes."""
+    if isinstance(policy.action_space, spaces.Discrete):
+        return th.tensor(actions.reshape(-1), dtype=th.long, device=policy.device)
+    size = int(np.prod(policy.action_space.shape or ()))
+    return th.tensor(actions.reshape(-1, size), dtype=th.float32, device=policy.device)
+
+
+def as_drawn(actions: np.ndarray, policy: ActorCriticPolicy) -> Tensor:
+    """Return a batch of the environment's actions as the policy's distribution would have drawn them."""
+    return actions_to_tensor(policy.scale_action(actions) if policy.squash_output else actions, policy)
+
+
+def for_environment(drawn: Tensor, policy: ActorCriticPolicy) -> np.ndarray:
+    """Return a batch of actions drawn from the policy's distribution as the environment takes them."""
+    space = policy.action_space
+    actions = drawn.cpu().numpy().reshape(-1, *space.shape)  # type: ignore[misc]
+    if isinstance(space, spaces.Box):
+        actions = (policy.unscale_action(actions) if policy.squash_output else actions).clip(space.low, space.high)
+    return actions
+
+
+class ActionUnits:
+    """Measures a policy's Box actions in units in which their bounds are -1 and 1."""
+
+    def __init__(self, policy: ActorCriticPolicy) -> None:
+        low, high = action_bounds(policy)
+        self.center = (high + low) / 2
+        self.half_range = th.where(high > low, (high - low) / 2, 1.0)
+
+    def scale(self, actions: Tensor) -> Tensor:
+        return (actions - self.center) / self.half_range
+
+    def overshoot(self, distribution: Distribution) -> Tensor:
+        """Return each row's penalty on means so far out that nearly every action is clipped, and nothing pulls back."""
+        if isinstance(distribution, ClippedGaussian):
+            gaussian = distribution.distribution
+            reach = self.scale(gaussian.mean).abs() - MARGIN_IN_STDS * gaussian.stddev.detach() / self.half_range
+        else:
+            reach = self.scale(distribution.mode()).abs()
+        return (reach - 1).relu().square().mean(1)
+
+
+class ActionTerm:
+    """Draws demonstrated steps, and scores a policy's distribution against them.
+
+    :param cached: Whether to serve the observations as ``policy.first_stage`` gives them, which must then stay fixed.
+    """
+
+    def __init__(self, policy: ActorCriticPolicy, demonstrations: FittedDemonstrations, cached: bool = False) -> None:
+        assert demonstrations.actions is not None
+        self._policy, self._demonstrations, self._cached = policy, demonstrations, cached
+        self._units = ActionUnits(policy) if isinstance(policy.action_space, spaces.Box) else None
+        self._actions = as_drawn(demonstrations.actions, policy)
+
+    def sample(self) -> tuple[PyTorchObs, Tensor]:
+        rows = random_rows(len(self._actions), BATCH_SIZE)
+        observations = {FIRST_STAGE: take(self._table, rows).float()} if self._cached else self._observations(rows)
+        return observations, take(self._actions, rows)
+
+    def _observations(self, rows: np.ndarray) -> PyTorchObs:
+        return to_tensors(self._demonstrations.observations(rows), self._policy.observation_space, self._actions.device)
+
+    @cached_property
+    def _table(self) -> Tensor:
+        def first_stage(rows: np.ndarray) -> list[Tensor]:
+            outputs = self._policy.first_stage(self._observations(rows))[FIRST_STAGE]  # type: ignore[operator]
+            # Half precision keeps the table smaller than the images themselves.
+            return [outputs.half() if has_images(self._policy.observation_space) else outputs]
+
+        return tabulate(first_stage, len(self._actions))[0]
+
+    def loss(self, policy: ActorCriticPolicy) -> Tensor:
+        """Return the mean loss on a fresh sample."""
+        observations, actions = self.sample()
+        return self.losses(policy.get_distribution(observations), actions).mean()
+
+    def losses(self, distribution: Distribution, actions: Tensor) -> Tensor:
+        """Return each action's negative log-likelihood, up to a constant.
+
+        Box actions are scored at a fixed noise: a deterministic expert would drive a learned one to zero.
+        """
+        if self._units is None:
+            return -distribution.log_prob(actions)
+        return 0.5 * ((distribution.mode() - actions) / (LIKELIHOOD_STD * self._units.half_range)).square().sum(1)
