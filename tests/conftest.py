@@ -10,9 +10,13 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 
 
-@pytest.fixture(params=["SAIL", "ReplaySAIL"])
-def algorithm(request, monkeypatch):
-    """Each class in turn. ReplaySAIL reaches its policy updates within a few steps."""
+@pytest.fixture
+def short_warm_up(monkeypatch):
+    """Let ReplaySAIL reach its policy updates within a few steps."""
     monkeypatch.setattr("sb3_sail.replay_sail.algorithm.CRITIC_WARM_UP", 2)
     monkeypatch.setattr("sb3_sail.replay_sail.algorithm.UPDATES_PER_LOG", 2)
+
+
+@pytest.fixture(params=["SAIL", "ReplaySAIL"])
+def algorithm(request, short_warm_up):
     return getattr(sb3_sail, request.param)

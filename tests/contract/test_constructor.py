@@ -184,7 +184,7 @@ def test_replay_makes_one_update_for_eight_transitions(n_envs, gradient_steps, e
     assert model.learn(80)._n_updates == expected
 
 
-def test_buffer_classes_are_used():
+def test_buffer_classes_are_used(short_warm_up):
     class Rollouts(RolloutBuffer): ...
 
     class Replays(ReplayBuffer): ...

@@ -227,7 +227,7 @@ def test_a_singular_solve_is_harmless(features):
         (SAIL, Noise(), {"head": "linear", "head_kwargs": {"solver": "td", "readout": "demonstrations"}}),
     ],
 )
-def test_no_tensor_is_made_on_the_default_device(algorithm, env, arguments):
+def test_no_tensor_is_made_on_the_default_device(algorithm, env, arguments, short_warm_up):
     model = quick(algorithm, env, **arguments)
     # A tensor made without naming its device would have no data here, as it would be on the wrong side of a GPU.
     with th.device("meta"):
