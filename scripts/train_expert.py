@@ -101,8 +101,8 @@ class _KeepBest(BaseCallback):
     def _evaluate(self) -> float:
         normalization = Normalization.of(self.model.get_vec_normalize_env())
         result = evaluate(self.model, self.task, normalizer=normalization)
-        worst = min(result.returns)
-        self.report(f"{self.num_timesteps:>9,} steps: mean return {result.mean_return:.0f}, worst {worst:.0f}")
+        worst = result["min_return"]
+        self.report(f"{self.num_timesteps:>9,} steps: mean return {result['mean_return']:.0f}, worst {worst:.0f}")
         if self.best is None or worst > self.best.worst_return:
             policy = type(self.model.policy)(**self.model.policy._get_constructor_parameters())
             policy.load_state_dict(self.model.policy.state_dict())

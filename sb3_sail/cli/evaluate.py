@@ -1,10 +1,9 @@
 """``sb3-sail evaluate``."""
 
-import json
 import sys
 from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,15 +14,18 @@ from sb3_sail.experiments.files import prepare_output
 
 
 def evaluate(
+    context: typer.Context,
     run: Annotated[Path, typer.Argument(help="A run folder.")],
     episodes: Annotated[int, typer.Option(min=1, help="Episodes to play.")] = 10,
     seed: Annotated[
         int | None,
         typer.Option(min=0, max=options.MAX_SEED, help="Seed of the first episode.  [default: as during training]"),
     ] = None,
-    stochastic: Annotated[bool, typer.Option("--stochastic", help="Sample actions, not the likeliest.")] = False,
+    stochastic: options.Stochastic = False,
     checkpoint: options.Checkpoint = None,
     env_args: options.EnvArgs = None,
+    imports: options.Imports = None,
+    trusted: options.Trusted = False,
     as_json: options.AsJson = False,
     video: Annotated[Path | None, typer.Option(metavar="FILE.mp4", help="Film the first episode.")] = None,
     overwrite: options.Overwrite = False,
@@ -48,34 +50,29 @@ def evaluate(
     seed = evaluation.EVALUATION_SEED if seed is None else seed
     # Whatever an environment prints must stay out of the JSON.
     with redirect_stdout(sys.stderr):
-        folder = RunFolder(run)
-        steps = folder.checkpoint(checkpoint).steps
-        agent = Agent.from_run(folder, steps, device).with_env_kwargs(parse_assignments(env_args))
+        saved = RunFolder(run, options.make_trust(context)).checkpoint(checkpoint)
+        agent = Agent.from_run(saved, parse_assignments(env_args), device)
         if render:
             check_window(agent.task, "human", "--render")
         set_random_seed(seed)
+        playing: dict[str, Any] = {"seed": seed, "deterministic": not stochastic}
+        mode = "human" if render else None if video is None else "rgb_array"
         with (
             torch_threads(threads, agent.model.observation_space),
             nullcontext() if video is None else filming(agent.task, video) as watcher,
         ):
-            summary = evaluation.evaluate(
-                agent.model,
-                agent.task,
-                episodes,
-                normalizer=agent.normalization,
-                seed=seed,
-                deterministic=not stochastic,
-                render=render,
-                watcher=watcher,
-                film_first=video is not None,
-            ).summary()
+            figures = evaluation.evaluate(
+                agent.model, agent.task, episodes, agent.normalization, render_mode=mode, watcher=watcher, **playing
+            )
 
     if as_json:
-        played = {"env": agent.task.env_id, "steps": steps, "seed": seed, "deterministic": not stochastic}
-        print(json.dumps(summary | played))
+        options.print_json(figures | {"env": agent.task.env_id, "steps": saved.steps} | playing)
         return
-    print(f"{agent.task.env_id} after {steps:,} steps, over {episodes} episodes")
-    print("Return: {mean_return:.1f} +/- {std_return:.1f}, from {min_return:.1f} to {max_return:.1f}".format(**summary))
-    print(f"Length: {summary['mean_length']:.1f}")
+    print(f"{agent.task.env_id} after {saved.steps:,} steps, over {episodes} episodes (mean +/- standard error)")
+    spread = "from {min_return:.6g} to {max_return:.6g}".format(**figures)
+    print(f"Return: {evaluation.format_mean(figures['returns'])}, {spread}")
+    if figures["successes"]:
+        print(f"Success rate: {evaluation.format_mean(figures['successes'])}")
+    print(f"Length: {figures['mean_length']:.1f}")
     if video is not None:
         print(f"Video:  {video}")

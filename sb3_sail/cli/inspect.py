@@ -1,6 +1,5 @@
 """``sb3-sail inspect``."""
 
-import json
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -12,7 +11,7 @@ from sb3_sail.cli import options
 from sb3_sail.experiments.errors import UsageError
 from sb3_sail.experiments.files import prepare_output
 
-ONLY_FOR_DEMONSTRATIONS = {"env", "env_args", "imports", "frame_stack", "episodes", "max_gib", "columns"}
+ONLY_FOR_DEMONSTRATIONS = {"env", "env_args", "wrappers", "frame_stack", "episodes", "max_gib", "columns"}
 
 
 def inspect(
@@ -26,6 +25,7 @@ def inspect(
     checkpoint: options.Checkpoint = None,
     env_args: options.EnvArgs = None,
     imports: options.Imports = None,
+    wrappers: options.Wrappers = None,
     frame_stack: options.FrameStack = None,
     trusted: options.Trusted = False,
     max_gib: options.MaxGib = options.DEFAULT_MAX_GIB,
@@ -34,7 +34,8 @@ def inspect(
     """
     Describe demonstrations, or a run.
 
-    With --env, check that the demonstrations fit it. A run's --plot shows where its policy loses the expert.
+    With --env, check that the demonstrations fit it. A run's --plot shows where its policy loses the expert,
+    and which inputs its ratio model relies on.
     """
     if plot is not None:
         prepare_output(plot, overwrite)
@@ -45,31 +46,32 @@ def inspect(
     from sb3_sail.experiments.run_folder import RunFolder
     from sb3_sail.experiments.runtime import torch_threads
 
-    run = RunFolder(sources[0])
     # Whatever an environment prints must stay out of the JSON.
     with redirect_stdout(sys.stderr):
+        run = RunFolder(sources[0], options.make_trust(context))
         if len(sources) == 1 and run.exists():
             options.refuse_flags(context, ONLY_FOR_DEMONSTRATIONS, "with a run, which has its own")
             if (demonstrations := run.load_demonstrations()) is None:
                 raise UsageError(f"{run.path} was trained without demonstrations")
             description = describe(demonstrations, run.settings.task) | {"evaluations": run.evaluations()}
             if plot is not None:
-                agent = Agent.from_run(run, checkpoint)
+                agent = Agent.from_run(run.checkpoint(checkpoint), {})
                 with torch_threads(None, agent.model.observation_space):
                     plot_run(agent, demonstrations, plot)
         else:
             options.refuse_flags(context, {"checkpoint"}, "without a run folder")
             if env is None:
-                options.refuse_flags(context, {"env_args", "imports", "frame_stack"}, "without --env")
+                options.refuse_flags(context, {"env_args", "imports", "wrappers", "frame_stack"}, "without --env")
             from_reading: list[str] = []
             with collecting_warnings(from_reading):
-                demonstrations = options.make_source(sources, episodes, trusted, max_gib, columns).load()
-            task = None if env is None else options.make_task(env, env_args, imports, frame_stack)
+                demonstrations = options.make_source(sources, episodes, max_gib, columns).load(trusted)
+            task = None if env is None else options.make_task(context)
             description = describe(demonstrations, task)
             description["warnings"] += from_reading
             if plot is not None:
                 plot_demonstrations(demonstrations, plot)
 
-    print(json.dumps(description) if as_json else format_description(description))
-    if plot is not None and not as_json:
-        print(f"Wrote {plot}")
+    if as_json:
+        options.print_json(description)
+    else:
+        print(format_description(description) + ("" if plot is None else f"\nWrote {plot}"))

@@ -1,5 +1,6 @@
 """The flags that several commands share, and what they build."""
 
+import json
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -11,7 +12,10 @@ from sb3_sail.experiments.sources import DemonstrationSource
 
 if TYPE_CHECKING:
     from sb3_sail.experiments.tasks import Task
+    from sb3_sail.experiments.trust import Trust
 
+# Typer does not export the parent of its parsing errors.
+ParsingError: Any = typer.BadParameter.__base__
 GIB = 2**30
 DEFAULT_MAX_GIB = DEFAULT_MAX_BYTES / GIB
 # NumPy takes no seed from 2**32 up, and episodes count up from the one given.
@@ -24,13 +28,17 @@ EnvArgs = Annotated[
 ]
 Imports = Annotated[
     list[str] | None,
-    typer.Option("--import", metavar="MODULE", help="A module that registers the environment. Repeatable."),
+    typer.Option("--import", metavar="MODULE", help="Import this, and let files name it. Repeatable."),
+]
+Wrappers = Annotated[
+    list[str] | None,
+    typer.Option("--wrapper", metavar="CLASS[={ARG: VALUE}]", help="Wrap the environment in module.Class. Repeatable."),
 ]
 FrameStack = Annotated[
     int | None, typer.Option(min=1, help="Observations that the policy sees at once.  [default: 1; Atari: 4]")
 ]
 FirstEpisodes = Annotated[int | None, typer.Option("--episodes", min=1, help="Use only the first N demonstrations.")]
-Trusted = Annotated[bool, typer.Option("--trusted", help="Read pickle files, which can run any code.")]
+Trusted = Annotated[bool, typer.Option("--trusted", help="Run any code that the files hold or name.")]
 MaxGib = Annotated[float, typer.Option(min=0, help="Refuse demonstrations that unpack to more than this many GiB.")]
 Columns = Annotated[
     list[str] | None,
@@ -39,20 +47,29 @@ Columns = Annotated[
 Checkpoint = Annotated[
     int | None, typer.Option(metavar="STEPS", help="Use the run's checkpoint at this step; 0 is the cloned policy.")
 ]
+Stochastic = Annotated[bool, typer.Option("--stochastic", help="Sample actions, not the likeliest.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="Torch threads.  [default: 1; with images: torch's choice]")]
 Device = Annotated[str, typer.Option(help="Torch device.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output file if it exists.")]
 
 
-def make_task(env: str, env_args: list[str] | None, imports: list[str] | None, frame_stack: int | None) -> "Task":
+def make_trust(context: typer.Context) -> "Trust":
+    from sb3_sail.experiments.trust import Trust
+
+    return Trust(tuple(context.params["imports"] or ()), context.params["trusted"])
+
+
+def make_task(context: typer.Context) -> "Task":
     from sb3_sail.experiments.tasks import Task
 
-    return Task(env, parse_assignments(env_args), tuple(imports or ()), frame_stack)
+    given = context.params
+    imports, wrappers = (tuple(given[name] or ()) for name in ("imports", "wrappers"))
+    return Task(given["env"], parse_assignments(given["env_args"]), imports, given["frame_stack"], wrappers)
 
 
 def make_source(
-    locations: list[str], episodes: int | None, trusted: bool, max_gib: float, columns: list[str] | None
+    locations: list[str], episodes: int | None, max_gib: float, columns: list[str] | None
 ) -> DemonstrationSource:
     # Not read as YAML: a column may well be called 1, on or null.
     names: dict[str, Any] = {}
@@ -61,7 +78,7 @@ def make_source(
         if not equals:
             raise UsageError(f"expected --column ROLE=NAMES, got {assignment!r}")
         names[role] = text.split(",") if "," in text else text or None
-    return DemonstrationSource(tuple(locations), episodes, trusted, max_gib * GIB, names)
+    return DemonstrationSource(tuple(locations), episodes, max_gib * GIB, names)
 
 
 def given_flags(context: typer.Context) -> dict[str, str]:
@@ -78,6 +95,11 @@ def refuse_flags(context: typer.Context, names: set[str], reason: str) -> None:
     """Refuse flags that would otherwise be ignored."""
     if flags := [flag for name, flag in given_flags(context).items() if name in names]:
         raise UsageError(f"{', '.join(flags)} cannot be used {reason}")
+
+
+def print_json(data: dict[str, Any]) -> None:
+    """JSON has no NaN or infinity, so they become null."""
+    print(json.dumps(json.loads(json.dumps(data), parse_constant=lambda _: None)))
 
 
 def say(line: str) -> None:

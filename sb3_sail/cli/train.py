@@ -6,7 +6,7 @@ import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -14,9 +14,13 @@ from sb3_sail.cli import options
 from sb3_sail.experiments.algorithms import CLASS_NAMES
 from sb3_sail.experiments.arguments import parse_assignments
 from sb3_sail.experiments.errors import UsageError
+from sb3_sail.experiments.sources import episode_returns
+
+if TYPE_CHECKING:
+    from sb3_sail.experiments.run_folder import RunFolder
 
 INTERRUPTED = 130
-ALLOWED_WITH_RESUME = {"resume", "threads", "device", "progress"}
+ALLOWED_WITH_RESUME = {"resume", "steps", "imports", "trusted", "threads", "device", "progress"}
 
 
 def train(
@@ -34,7 +38,7 @@ def train(
     seed: Annotated[int, typer.Option(min=0, help="Seed of the run.")] = 0,
     out: Annotated[Path | None, typer.Option(help="The run's folder.  [default: a new one under runs/]")] = None,
     resume: Annotated[
-        Path | None, typer.Option(metavar="RUN", help="Go on with this run, from its last checkpoint.")
+        Path | None, typer.Option(metavar="RUN", help="Go on with this run. --steps raises its total.")
     ] = None,
     algo: Annotated[str, typer.Option(help=f"{' or '.join(CLASS_NAMES)}.")] = "sail",
     algo_args: Annotated[
@@ -46,6 +50,7 @@ def train(
     ] = None,
     env_args: options.EnvArgs = None,
     imports: options.Imports = None,
+    wrappers: options.Wrappers = None,
     frame_stack: options.FrameStack = None,
     normalize: Annotated[bool, typer.Option("--normalize", help="Put VecNormalize on the observations.")] = False,
     trusted: options.Trusted = False,
@@ -65,16 +70,18 @@ def train(
         raise UsageError("train needs --env and --demos, or --resume")
 
     from sb3_sail.experiments import training
+    from sb3_sail.experiments.run_folder import RunFolder
     from sb3_sail.experiments.settings import TrainSettings
 
+    trust = options.make_trust(context)
     if resume is not None:
         new_device = device if "device" in options.given_flags(context) else None
-        start = partial(training.resume, resume, threads=threads, device=new_device)
+        start = partial(training.resume, RunFolder(resume, trust), steps, threads, new_device)
     else:
-        assert env is not None and demos
-        source = options.make_source(demos, episodes, trusted, max_gib, columns)
+        assert demos
+        source = options.make_source(demos, episodes, max_gib, columns)
         settings = TrainSettings(
-            task=options.make_task(env, env_args, imports, frame_stack),
+            task=options.make_task(context),
             demonstrations=replace(source, states_only=states_only),
             algo=algo,
             policy=policy,
@@ -88,20 +95,28 @@ def train(
             threads=threads,
             device=device,
         )
-        start = partial(training.train, settings, out, command=shlex.join(["sb3-sail", *context.obj]))
+        start = partial(training.train, settings, out, shlex.join(["sb3-sail", *context.obj]), trusted)
     try:
-        result = start(progress_bar=progress, report=options.say)
+        _print_result(start(progress, options.say))
     except training.RunInterrupted as stop:
         saved = stop.run.checkpoints()
         where = f"Saved at {saved[-1].steps:,} steps" if saved else "Stopped before cloning ended"
-        print(f"{where}. Go on with: sb3-sail train --resume {shlex.quote(str(stop.run.path))}", file=sys.stderr)
+        command = shlex.join(["sb3-sail", "train", "--resume", str(stop.run.path), *trust.flags])
+        print(f"{where}. Go on with: {command}", file=sys.stderr)
         raise typer.Exit(INTERRUPTED) from None
 
-    demonstrator = "no rewards stored" if result.demonstrator_return is None else f"{result.demonstrator_return:.1f}"
-    print(f"\nDemonstrator's return: {demonstrator}")
-    print(f"Cloned return:         {result.cloned_return:.1f}")
-    print(f"Final return:          {result.final_return:.1f}")
-    print(f"\nSee the curves with: {shlex.join([_tensorboard(), '--logdir', str(result.run.tensorboard_path)])}")
+
+def _print_result(run: "RunFolder") -> None:
+    from sb3_sail.experiments.evaluation import format_mean, format_scores
+
+    demonstrations, evaluations = run.load_demonstrations(), run.evaluations()
+    returns = None if demonstrations is None else episode_returns(demonstrations)
+    print("\nMean +/- standard error")
+    print(f"Demonstrator's return: {'no rewards stored' if returns is None else format_mean(returns)}")
+    if evaluations[0]["steps"] == 0:
+        print(f"Cloned return:         {format_scores(evaluations[0])}")
+    print(f"Final return:          {format_scores(evaluations[-1])}")
+    print(f"\nSee the curves with: {shlex.join([_tensorboard(), '--logdir', str(run.tensorboard_path)])}")
 
 
 def _tensorboard() -> str:

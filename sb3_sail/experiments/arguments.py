@@ -1,8 +1,12 @@
-"""Keyword arguments as text and as plain data. Nothing here is passed to ``eval``."""
+"""Keyword arguments as text and as plain data, and the objects that they name. Nothing here is passed to ``eval``."""
 
+import os
 import pkgutil
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import yaml
@@ -54,24 +58,52 @@ def build_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: _build(name, value) for name, value in arguments.items()}
 
 
+def objects_named(arguments: dict[str, Any]) -> Iterator[str]:
+    """What ``build_arguments`` would import."""
+    for value in arguments.values():
+        if isinstance(value, dict):
+            yield from objects_named(value)
+        elif isinstance(value, str) and value.startswith("import:"):
+            yield value.removeprefix("import:")
+
+
 def _build(name: str, value: Any) -> Any:
     from stable_baselines3.common.utils import LinearSchedule
-
-    from sb3_sail.experiments.tasks import import_user_module
 
     if isinstance(value, dict):
         return build_arguments(value)
     if name == "train_freq" and isinstance(value, list):
         return tuple(value)
-    if not isinstance(value, str):
-        return value
-    kind, _, rest = value.partition(":")
+    kind, _, rest = value.partition(":") if isinstance(value, str) else ("", "", "")
     try:
         if kind == "import" and rest:
-            import_user_module(rest.split(".")[0])
-            return pkgutil.resolve_name(rest)
-        if kind == "linear" and rest:
-            return LinearSchedule(float(rest), 0.0, end_fraction=1.0)
-    except (ImportError, AttributeError, ValueError) as error:
+            return import_object(rest)
+        return LinearSchedule(float(rest), 0.0, end_fraction=1.0) if kind == "linear" and rest else value
+    except ValueError as error:
         raise UsageError(f"{name}={value}: {error}") from error
-    return value
+
+
+def import_object(name: str) -> Any:
+    """Import ``module.name`` or ``module:name``."""
+    dotted = name.replace(":", ".")
+    import_user_module(dotted.partition(".")[0])
+    try:
+        return pkgutil.resolve_name(dotted)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"cannot import {name!r}: {error}") from error
+
+
+def import_user_module(module: str) -> None:
+    """Import a module that is installed or lies in the current folder."""
+    try:
+        # Only if need be: from then on, a file in that folder could stand in for any optional package.
+        if module not in sys.modules and find_spec(module.partition(".")[0]) is None:
+            search_current_folder()
+        import_module(module)
+    except (ImportError, TypeError, ValueError) as error:
+        raise UsageError(f"cannot import {module!r} ({error}); give a module's name, such as my_envs") from error
+
+
+def search_current_folder() -> None:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())

@@ -26,6 +26,11 @@ def atomically(path: Path) -> Iterator[Path]:
         _remove(partial)
 
 
+def write_text(path: Path, text: str) -> None:
+    with atomically(path) as partial:
+        partial.write_text(text, encoding="utf-8", newline="")
+
+
 def prepare_output(path: Path, overwrite: bool) -> None:
     """Make sure that a file can be written, before the work that fills it begins."""
     if path.is_dir():

@@ -11,18 +11,14 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from sb3_sail.demonstrations import Demonstrations
 from sb3_sail.demonstrations.episode import count_rows, named_arrays
 from sb3_sail.demonstrations.fitting import FittedDemonstrations
+from sb3_sail.experiments.evaluation import format_mean, format_scores
 from sb3_sail.experiments.sources import episode_returns
 from sb3_sail.experiments.tasks import Task
 
 
 def describe(demonstrations: Demonstrations, task: Task | None = None) -> dict[str, Any]:
-    """Summarise demonstrations."""
-    parts: dict[str, list[np.ndarray]] = {}
-    for episode in demonstrations:
-        for name, array in named_arrays(episode.observations):
-            parts.setdefault(name, []).append(array)
-        if episode.actions is not None:
-            parts.setdefault("actions", []).append(episode.actions)
+    """Summarise demonstrations, and refuse those that do not fit the task."""
+    parts = arrays_by_name(demonstrations)
     notes = _oddities(demonstrations, parts)
     if task is not None:
         with collecting_warnings(notes), closing(task.make_vec_env(1, seed=0)) as env:
@@ -39,6 +35,16 @@ def describe(demonstrations: Demonstrations, task: Task | None = None) -> dict[s
     }
 
 
+def arrays_by_name(demonstrations: Demonstrations) -> dict[str, list[np.ndarray]]:
+    """For each observation key and for the actions, one array an episode."""
+    parts: dict[str, list[np.ndarray]] = {}
+    for episode in demonstrations:
+        for name, array in [*named_arrays(episode.observations), ("actions", episode.actions)]:
+            if array is not None:
+                parts.setdefault(name, []).append(array)
+    return parts
+
+
 def format_description(description: dict[str, Any]) -> str:
     """Lay out a summary for a terminal."""
     episodes, terminated = description["episodes"], description["terminated"]
@@ -53,7 +59,7 @@ def format_description(description: dict[str, Any]) -> str:
     if description["fits"]:
         rows.append(("fits", description["fits"]))
     for evaluation in description.get("evaluations", ()):
-        rows.append((f"at {evaluation['steps']:,} steps", f"returns {_spread(evaluation['returns'])}"))
+        rows.append((f"at {evaluation['steps']:,} steps", f"return {format_scores(evaluation)}"))
     rows += [("warning", note) for note in description["warnings"]]
     width = max(len(name) for name, _ in rows)
     return "\n".join(f"{name:<{width}}  {text}" for name, text in rows)
@@ -93,4 +99,4 @@ def _oddities(demonstrations: Demonstrations, parts: dict[str, list[np.ndarray]]
 
 
 def _spread(values: list[float]) -> str:
-    return f"mean {np.mean(values):.1f} +/- {np.std(values):.1f}, from {min(values):.6g} to {max(values):.6g}"
+    return f"mean {format_mean(values)}, from {min(values):.6g} to {max(values):.6g}"

@@ -1,18 +1,22 @@
 """The callback that keeps a run folder up to date while its model learns."""
 
+import math
 import signal
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_sail.experiments.evaluation import evaluate
+from sb3_sail.experiments.evaluation import evaluate, format_scores
 from sb3_sail.experiments.normalization import Normalization
 from sb3_sail.experiments.run_folder import RunFolder
 
 QUARTERS = 4
+# Figures by the names that SB3's EvalCallback gives them.
+LOGGED = {"mean_reward": "mean_return", "mean_ep_length": "mean_length", "success_rate": "success_rate"}
 # Launchers such as `timeout` deliver one signal twice. Only a later one is the user insisting on a stop.
 ECHO_SECONDS = 1.0
 
@@ -23,15 +27,17 @@ class RunKeeper(BaseCallback):
     Evaluations are only reported: nothing here chooses a policy by them.
     """
 
-    def __init__(self, run: RunFolder, total_steps: int, report: Callable[[str], None]) -> None:
+    def __init__(self, run: RunFolder, model: BaseAlgorithm, report: Callable[[str], None]) -> None:
         super().__init__()
-        self.run, self.total_steps, self.report = run, total_steps, report
+        self.init_callback(model)
+        self.run, self.total_steps, self.report = run, run.settings.steps or 0, report
         self.stopped = False
         self._stop_requested_at: float | None = None
-        self._last_quarter = max((evaluation["quarter"] for evaluation in run.evaluations()), default=-1)
-        self._last_saved = time.monotonic()
+        earlier = [row for row in run.evaluations() if row["steps"] <= model.num_timesteps]
+        self._last_evaluated: int = earlier[-1]["steps"] if earlier else -1
+        self._seconds: float = earlier[-1]["seconds"] if earlier else 0.0
+        self._last_saved = -math.inf
         self._steps_learned_from = 0
-        self._seconds = max((evaluation["seconds"] for evaluation in run.evaluations()), default=0.0)
         self._learning_since = time.monotonic()
         self._previous_handlers: dict[int, Any] = {}
 
@@ -39,9 +45,8 @@ class RunKeeper(BaseCallback):
         """Save and evaluate the policy that ``learn`` left."""
         self._save()
         self.run.publish()
-        last_quarter = QUARTERS if self.total_steps else 0
-        if self._last_quarter < last_quarter:
-            self._evaluate(last_quarter)
+        if self._last_evaluated < self.model.num_timesteps:
+            self._evaluate()
 
     def restore_signal_handlers(self) -> None:
         """Let Ctrl-C interrupt at once again."""
@@ -62,10 +67,9 @@ class RunKeeper(BaseCallback):
 
     def _on_rollout_start(self) -> None:
         self._steps_learned_from = self.model.num_timesteps
-        quarter = QUARTERS * self.model.num_timesteps // self.total_steps
-        if quarter > self._last_quarter:
+        if self._quarter(self.model.num_timesteps) > self._quarter(self._last_evaluated):
             self._save()
-            self._evaluate(quarter)
+            self._evaluate()
         elif time.monotonic() - self._last_saved >= self.run.settings.checkpoint_seconds:
             self._save()
 
@@ -81,16 +85,19 @@ class RunKeeper(BaseCallback):
         self.run.save_checkpoint(self.model)
         self._last_saved = time.monotonic()
 
-    def _evaluate(self, quarter: int) -> None:
+    def _quarter(self, steps: int) -> int:
+        return min(QUARTERS * steps // max(self.total_steps, 1), QUARTERS)
+
+    def _evaluate(self) -> None:
         self._seconds += time.monotonic() - self._learning_since
         settings, steps = self.run.settings, self.model.num_timesteps
         normalization = Normalization.of(self.model.get_vec_normalize_env())
-        summary = evaluate(self.model, settings.task, settings.eval_episodes, normalizer=normalization).summary()
-        self.run.add_evaluation({"quarter": quarter, "steps": steps, "seconds": self._seconds, **summary})
-        self._last_quarter = quarter
-        # The names that SB3's EvalCallback uses.
-        self.logger.record("eval/mean_reward", summary["mean_return"])
-        self.logger.record("eval/mean_ep_length", summary["mean_length"])
+        figures = evaluate(self.model, settings.task, settings.eval_episodes, normalization)
+        self.run.add_evaluation({"quarter": self._quarter(steps), "steps": steps, "seconds": self._seconds, **figures})
+        self._last_evaluated = steps
+        for tag, name in LOGGED.items():
+            if figures[name] is not None:
+                self.logger.record(f"eval/{tag}", figures[name])
         self.logger.dump(steps)
-        self.report(f"{steps:>11,} steps: return {summary['mean_return']:.1f} +/- {summary['std_return']:.1f}")
+        self.report(f"{steps:>11,} steps: return {format_scores(figures)}")
         self._learning_since = time.monotonic()

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_sail.experiments.errors import UsageError
+from sb3_sail.experiments.errors import UsageError, reading
 
 FORMAT_VERSION = 1
 # Stands for the whole observation where that is not a Dict.
@@ -59,7 +59,7 @@ class Normalization:
     @classmethod
     def load(cls, path: Path) -> "Normalization":
         """Read what ``save`` wrote."""
-        with np.load(path) as arrays:
+        with reading(path, "normalisation statistics"), np.load(path) as arrays:
             if arrays["format_version"] > FORMAT_VERSION:
                 raise UsageError(f"{path} was written by a newer sb3-sail; upgrade to read it")
             statistics = {}

@@ -1,6 +1,6 @@
 """Everything that decides a training run, and the presets that fill in what was left unsaid."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gymnasium import spaces
@@ -28,23 +28,7 @@ SPRITE_FEATURES = "import:sb3_sail.sprites.SpriteFeatures"
 
 @dataclass(frozen=True)
 class TrainSettings:
-    """
-    A training run. Where a field is None, the task's preset decides.
-
-    :param task: The environment.
-    :param demonstrations: What to imitate. None learns from the environment's reward alone.
-    :param algo: ``"sail"`` or ``"replay-sail"``.
-    :param policy: An SB3 policy name. By default it follows from the observations.
-    :param steps: Environment steps. 0 clones and stops.
-    :param n_envs: Environments side by side.
-    :param seed: Seed of the algorithm and of the first environment.
-    :param algo_kwargs: The algorithm's own arguments, as plain data (see ``build_arguments``).
-    :param normalize: Wrap the environments in ``VecNormalize``, for observations only.
-    :param eval_episodes: Episodes in each evaluation.
-    :param checkpoint_seconds: Time between checkpoints, beside those at each evaluation.
-    :param threads: Torch threads. By default one, or torch's own choice where observations hold images.
-    :param device: Torch device.
-    """
+    """A training run, as the flags of ``sb3-sail train`` give it. Where a field is None, the preset decides."""
 
     task: Task
     demonstrations: DemonstrationSource | None
@@ -53,7 +37,7 @@ class TrainSettings:
     steps: int | None = None
     n_envs: int | None = None
     seed: int = 0
-    algo_kwargs: dict[str, Any] = field(default_factory=dict)
+    algo_kwargs: dict[str, Any] = field(default_factory=dict)  # Plain data, for `build_arguments`.
     normalize: bool = False
     eval_episodes: int = 10
     checkpoint_seconds: float = 60.0
@@ -109,19 +93,17 @@ class TrainSettings:
             arguments.pop("ratio_input", None)
         return preset | {"algo_kwargs": arguments}
 
-    def to_dict(self) -> dict[str, Any]:
-        """The settings as plain data."""
-        return asdict(self)
-
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "TrainSettings":
-        """Undo ``to_dict``."""
-        task = Task(**data["task"] | {"imports": tuple(data["task"]["imports"])})
+        """Undo ``asdict``."""
+        task = Task(**data["task"] | {name: tuple(data["task"].get(name, ())) for name in ("imports", "wrappers")})
         source = data["demonstrations"]
         if source is not None:
-            source = DemonstrationSource(**source | {"locations": tuple(source["locations"])})
-        plain = {name: value for name, value in data.items() if name not in ("task", "demonstrations")}
-        return cls(task, source, **plain)
+            source = source | {"locations": tuple(source["locations"])}
+            source.pop("trusted", None)  # Some run folders store it, and a file cannot grant it.
+            source = DemonstrationSource(**source)
+        data = data | {"task": task, "demonstrations": source}
+        return cls(**data)
 
 
 def default_policy(observation_space: spaces.Space) -> str:

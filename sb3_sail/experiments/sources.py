@@ -13,19 +13,17 @@ from sb3_sail.experiments.errors import UsageError
 
 @dataclass(frozen=True)
 class DemonstrationSource:
-    """A recipe for demonstrations."""
+    """A recipe for demonstrations: what ``Demonstrations.load`` takes, and how much of the result to keep."""
 
     locations: tuple[str, ...]
     episodes: int | None = None
-    trusted: bool = False
     max_bytes: float = DEFAULT_MAX_BYTES
     columns: dict[str, Any] = field(default_factory=dict)
     states_only: bool = False
 
-    def load(self) -> Demonstrations:
-        """Read the demonstrations."""
+    def load(self, trusted: bool = False) -> Demonstrations:
         source = self.locations[0] if len(self.locations) == 1 else list(self.locations)
-        demonstrations = Demonstrations.load(source, self.trusted, max_bytes=self.max_bytes, columns=self.columns)
+        demonstrations = Demonstrations.load(source, trusted, max_bytes=self.max_bytes, columns=self.columns)
         if self.states_only:
             demonstrations = demonstrations.without_actions()
         if self.episodes is None:

@@ -1,7 +1,7 @@
 """Making environments from what a command line or a run folder says about them."""
 
-import os
-import sys
+import json
+import shlex
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -13,35 +13,34 @@ import gymnasium as gym
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 
+from sb3_sail.common.arguments import OBSERVATION_SPACES
 from sb3_sail.envs.atari import is_atari, make_atari
+from sb3_sail.experiments.arguments import import_object, import_user_module, parse_value
 from sb3_sail.experiments.errors import UsageError, require
 
 ATARI_FRAME_STACK = 4
 FALLBACK_TIME_LIMIT = 10_000
+MAKING_ERRORS = (ImportError, TypeError, ValueError, AssertionError, AttributeError, KeyError, NotImplementedError)
 
 Normalizer = Callable[[VecEnv], VecEnv]
 
 
 @dataclass(frozen=True)
 class Task:
-    """
-    A recipe for an environment. Creating it imports the modules and checks the id.
-
-    :param env_id: A Gymnasium id.
-    :param env_kwargs: Passed to ``gymnasium.make``.
-    :param imports: Modules that register the environment. The current folder is searched too.
-    :param frame_stack: Observations that the policy sees at once. By default 4 for Atari games, else 1.
-    """
+    """A recipe for an environment. Creating it imports what it names, and checks the id."""
 
     env_id: str
     env_kwargs: dict[str, Any] = field(default_factory=dict)
-    imports: tuple[str, ...] = ()
-    frame_stack: int | None = None
+    imports: tuple[str, ...] = ()  # Modules that register the environment.
+    frame_stack: int | None = None  # By default 4 for Atari games, else 1.
+    wrappers: tuple[str, ...] = ()  # Innermost first, each as "module.Class" or "module.Class={argument: value}".
 
     def __post_init__(self) -> None:
         # Gymnasium's own way to name a module is "module:Env-v0".
         for module in [*self.imports, *self.env_id.split(":")[:-1]]:
             import_user_module(module)
+        for wrapper in self.wrappers:
+            import_object(wrapper.partition("=")[0])
         _check_registered(self._registered_id)
 
     @property
@@ -73,16 +72,24 @@ class Task:
         if self.is_atari:
             require("cv2", "opencv-python-headless", "An Atari game")
         make: Callable[..., gym.Env] = make_atari if self.is_atari else gym.make
+        making = self.env_id
         try:
-            return make(self._registered_id, **kwargs)
-        except (gym.error.Error, ImportError, TypeError, ValueError, AssertionError) as error:
-            raise UsageError(f"cannot make {self.env_id}: {error}") from error
+            env = make(self._registered_id, **kwargs)
+            for wrapper in self.wrappers:
+                name, _, arguments = wrapper.partition("=")
+                making = f"{self.env_id} under {name}"
+                env = import_object(name)(env, **parse_value(arguments or "{}"))
+                if not isinstance(env, gym.Env):
+                    raise TypeError(f"a wrapper must return an environment, not {type(env).__name__}")
+        except (gym.error.Error, *MAKING_ERRORS) as error:
+            raise UsageError(f"cannot make {making}: {error}") from error
+        return env
 
     def make_vec_env(
         self, n_envs: int, seed: int, normalizer: Normalizer | None = None, render_mode: str | None = None
     ) -> VecEnv:
-        """Environments side by side, showing observations as the policy takes them."""
-        env = make_vec_env(lambda: self.make_env(render_mode), n_envs, seed)
+        """Environments side by side, showing observations as the policy takes them: normalised, then stacked."""
+        env = make_vec_env(lambda: _checked(self.make_env(render_mode), self.env_id), n_envs, seed)
         if normalizer is not None:
             env = normalizer(env)
         if self.n_stacked == 1:
@@ -93,14 +100,24 @@ class Task:
             raise UsageError(f"cannot stack the observations of {self.env_id}: {error}") from error
 
 
-def import_user_module(module: str) -> None:
-    """Import a module that is installed or lies in the current folder."""
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        import_module(module)
-    except (ImportError, TypeError, ValueError) as error:
-        raise UsageError(f"cannot import {module!r} ({error}); give a module's name, such as my_envs") from error
+def _checked(env: gym.Env, env_id: str) -> gym.Env:
+    """Name the part of an observation that SB3 cannot take. Its own error names nothing."""
+    space = env.observation_space
+    parts = dict(space) if isinstance(space, gym.spaces.Dict) else {None: space}
+    usable = [key for key, part in parts.items() if isinstance(part, OBSERVATION_SPACES)]
+    for key, part in parts.items():
+        if key in usable:
+            continue
+        if isinstance(part, gym.spaces.Dict | gym.spaces.Tuple):
+            remedy = "flatten it with --wrapper gymnasium.wrappers.FlattenObservation"
+        elif usable:
+            wrapper = f"gymnasium.wrappers.FilterObservation={json.dumps({'filter_keys': usable})}"
+            remedy = f"leave it out with --wrapper {shlex.quote(wrapper)}"
+        else:
+            remedy = "turn it into numbers with a --wrapper"
+        name = "the observation" if key is None else f"the observation {key!r}"
+        raise UsageError(f"{name} of {env_id} is a {type(part).__name__}, which SB3 cannot take; {remedy}")
+    return env
 
 
 def _check_registered(env_id: str) -> None:

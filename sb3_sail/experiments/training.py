@@ -1,13 +1,11 @@
 """Training into a run folder, from the start or from its last checkpoint."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.vec_env import VecEnv
@@ -17,29 +15,12 @@ from sb3_sail.experiments.algorithms import algorithm_class
 from sb3_sail.experiments.arguments import build_arguments
 from sb3_sail.experiments.errors import UsageError
 from sb3_sail.experiments.keeper import RunKeeper
-from sb3_sail.experiments.normalization import start_normalizing
+from sb3_sail.experiments.normalization import Normalization, start_normalizing
 from sb3_sail.experiments.run_folder import RunFolder
 from sb3_sail.experiments.runtime import check_device, torch_threads
 from sb3_sail.experiments.settings import TrainSettings, default_policy
-from sb3_sail.experiments.sources import episode_returns
-from sb3_sail.experiments.tasks import Normalizer
 
-
-@dataclass(frozen=True)
-class TrainResult:
-    """What a run came to."""
-
-    run: RunFolder
-    demonstrator_return: float | None
-    evaluations: list[dict[str, Any]]
-
-    @property
-    def cloned_return(self) -> float:
-        return self.evaluations[0]["mean_return"]
-
-    @property
-    def final_return(self) -> float:
-        return self.evaluations[-1]["mean_return"]
+Report = Callable[[str], None]
 
 
 class RunInterrupted(KeyboardInterrupt):
@@ -52,58 +33,58 @@ class RunInterrupted(KeyboardInterrupt):
 
 def train(
     settings: TrainSettings,
-    out: Path | str | None = None,
-    *,
+    out: Path | None = None,
     command: str | None = None,
+    trusted: bool = False,
     progress_bar: bool = False,
-    report: Callable[[str], None] = lambda line: None,
-) -> TrainResult:
-    """Start a run. Settings that cannot work are refused before its folder is made."""
+    report: Report = print,
+) -> RunFolder:
+    """Start a run, in ``out`` or under ``runs``. Settings that cannot work are refused before its folder is made."""
     if out is not None:
         RunFolder(out).check_unused()
     demonstrations = None
     if settings.demonstrations is not None:
-        demonstrations = settings.demonstrations.load()
+        demonstrations = settings.demonstrations.load(trusted)
         settings = replace(settings, demonstrations=settings.demonstrations.absolute())
     settings = settings.with_preset(has_actions=demonstrations is not None and demonstrations.has_actions)
-    with _training_env(settings, start_normalizing if settings.normalize else None) as env:
+    with _training_env(settings) as env:
         settings = replace(settings, policy=settings.policy or default_policy(env.observation_space))
         model = _new_model(settings, env, demonstrations)
         run = RunFolder.fresh(settings) if out is None else RunFolder(out)
         with run.locked():
             run.start(settings, command)
-            return _learn(run, model, demonstrations, progress_bar, report)
+            _learn(run, model, demonstrations, progress_bar, report)
+    return run
 
 
 def resume(
-    path: Path | str,
-    *,
-    threads: int | None = None,
-    device: str | None = None,
-    progress_bar: bool = False,
-    report: Callable[[str], None] = lambda line: None,
-) -> TrainResult:
-    """Go on with a run from its last whole checkpoint, or from the start if it has none."""
-    run = RunFolder(path)
+    run: RunFolder, steps: int | None, threads: int | None, device: str | None, progress_bar: bool, report: Report
+) -> RunFolder:
+    """Go on from the last whole checkpoint, or from the start if there is none, up to a total of ``steps``."""
     settings = replace(run.settings, threads=threads or run.settings.threads, device=device or run.settings.device)
-    with run.locked(), ExitStack() as stack:
+    with run.locked():
+        if steps is None and run.is_finished():
+            return run
         demonstrations = run.load_demonstrations()
-        if run.checkpoints():
-            checkpoint = run.checkpoint()
-            normalization = checkpoint.load_normalization()
-            normalizer = None if normalization is None else partial(normalization, training=True)
-            env = stack.enter_context(_training_env(settings, normalizer))
-            model = checkpoint.load_model(env=env, demonstrations=demonstrations, device=settings.device)
-        else:
-            env = stack.enter_context(_training_env(settings, start_normalizing if settings.normalize else None))
-            model = _new_model(settings, env, demonstrations)
-        return _learn(run, model, demonstrations, progress_bar, report)
+        checkpoint = run.checkpoint() if run.checkpoints() else None
+        with _training_env(settings, checkpoint.load_normalization() if checkpoint else None) as env:
+            if checkpoint is None:
+                model = _new_model(settings, env, demonstrations)
+            else:
+                model = checkpoint.load_model(settings.device, env=env, demonstrations=demonstrations)
+                checkpoint.restore_buffer(model)
+            if steps is not None:
+                run.extend(steps)
+            if not run.is_finished():
+                _learn(run, model, demonstrations, progress_bar, report)
+    return run
 
 
 @contextmanager
-def _training_env(settings: TrainSettings, normalizer: Normalizer | None) -> Iterator[VecEnv]:
+def _training_env(settings: TrainSettings, saved: Normalization | None = None) -> Iterator[VecEnv]:
     assert settings.n_envs is not None
     check_device(settings.device)
+    normalizer = partial(saved, training=True) if saved else start_normalizing if settings.normalize else None
     env = settings.task.make_vec_env(settings.n_envs, settings.seed, normalizer)
     with closing(env), torch_threads(settings.threads, env.observation_space):
         yield env
@@ -124,37 +105,21 @@ def _new_model(settings: TrainSettings, env: VecEnv, demonstrations: Demonstrati
 
 
 def _learn(
-    run: RunFolder,
-    model: BaseAlgorithm,
-    demonstrations: Demonstrations | None,
-    progress_bar: bool,
-    report: Callable[[str], None],
-) -> TrainResult:
-    total_steps = run.settings.steps
-    assert total_steps is not None
-    keeper = RunKeeper(run, total_steps, report)
-    with _logging_to(run, model):
-        try:
-            report(f"Run folder: {run.path}")
-            run.save_demonstrations(demonstrations)
-            keeper.init_callback(model)
-            if model.num_timesteps < total_steps or not run.checkpoints():
-                remaining = total_steps - model.num_timesteps
-                model.learn(remaining, keeper, reset_num_timesteps=False, progress_bar=progress_bar)
-            if keeper.stopped:
-                raise KeyboardInterrupt
-            keeper.finish()
-        except KeyboardInterrupt:
-            raise RunInterrupted(run) from None
-        finally:
-            keeper.restore_signal_handlers()
-    returns = None if demonstrations is None else episode_returns(demonstrations)
-    return TrainResult(run, None if returns is None else float(np.mean(returns)), run.evaluations())
-
-
-@contextmanager
-def _logging_to(run: RunFolder, model: BaseAlgorithm) -> Iterator[None]:
-    logger = configure(str(run.tensorboard_path), ["tensorboard", *(["stdout"] if model.verbose else [])])
-    model.set_logger(logger)
-    with closing(logger):
-        yield
+    run: RunFolder, model: BaseAlgorithm, demonstrations: Demonstrations | None, progress_bar: bool, report: Report
+) -> None:
+    keeper = RunKeeper(run, model, report)
+    model.set_logger(configure(str(run.tensorboard_path), ["tensorboard", *(["stdout"] if model.verbose else [])]))
+    try:
+        report(f"Run folder: {run.path}")
+        run.save_demonstrations(demonstrations)
+        remaining = keeper.total_steps - model.num_timesteps
+        if remaining > 0 or not run.checkpoints():
+            model.learn(remaining, keeper, reset_num_timesteps=False, progress_bar=progress_bar)
+        if keeper.stopped:
+            raise KeyboardInterrupt
+        keeper.finish()
+    except KeyboardInterrupt:
+        raise RunInterrupted(run) from None
+    finally:
+        keeper.restore_signal_handlers()
+        model.logger.close()

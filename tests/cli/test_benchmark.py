@@ -30,7 +30,10 @@ def settings(command, line_demos, monkeypatch):
 
 
 def test_a_failure_stops_nothing_and_a_finished_run_is_not_repeated(command, refused, settings, monkeypatch):
-    outcome = command(f"benchmark {settings} --out out --processes 1", status=1)
+    calls, execute = [], benchmark._execute
+    monkeypatch.setattr(benchmark, "_execute", lambda *call: (calls.append(call), execute(*call))[1])
+    Path("typer.py").write_text("raise SystemExit('a module in the current folder was run')")
+    outcome = command(f"benchmark {settings} --out out --processes 1 --import toy_envs", status=1)
     assert "lost, plain, seed 3: failed: lost.npz: there is no such file" in outcome.out
     run = RunFolder("out/line/plain/seed-3")
     assert run.settings.task.env_kwargs == {"pay": 2} and run.settings.seed == 3
@@ -40,15 +43,36 @@ def test_a_failure_stops_nothing_and_a_finished_run_is_not_repeated(command, ref
     assert [row.steps for row in rows] == [0, 16, 32, 48, 64] and rows[0].seconds < rows[-1].seconds
     assert all(Path("out", name).exists() for name in ("summary.md", "curves-by-steps.png", "curves-by-seconds.png"))
 
-    commands = []
-    monkeypatch.setattr(benchmark, "_execute", commands.append)
-    command(f"benchmark {settings} --out out --task line")
-    assert commands == []
+    assert "1 of 1 runs are already finished" in command(f"benchmark {settings} --out out --task line").out
+    # The same call as at first, which is how Ray retries, goes on with the run.
+    final = (run.path / "model.zip").read_bytes()
     (run.path / "model.zip").unlink()
-    command(f"benchmark {settings} --out out --task line")
-    assert commands[0][:2] == ["train", "--resume"]
+    assert execute(*calls[0]) is None
+    assert (run.path / "model.zip").read_bytes() == final
     settings.write_text(SETTINGS.replace("pay: 2", "pay: 3"))
     assert "other settings" in refused(f"benchmark {settings} --out out")
+
+
+def test_a_goal_task_is_scored_by_its_success_rate(command, settings):
+    goal = SETTINGS.replace("{pay: 2}, expert: 20, random: -5", "{goal_key: success}, eval_episodes: 5, steps: 0")
+    settings.write_text(goal)
+    assert "| success rate |" in command(f"benchmark {settings} --out out --task line").out
+    (row,) = reports.read_rows(Path("out/results.csv"))
+    assert row.score == row.success_rate == RunFolder("out/line/plain/seed-3").evaluations()[0]["success_rate"] > 0
+
+
+def test_no_report_is_replaced_unasked(command, refused, settings):
+    Path("out").mkdir()
+    table = "task,algorithm,seed,steps,seconds,mean_return,score\n{},SAIL,0,0,3.1,690.2,0.183\n"
+    Path("out/results.csv").write_text(table.format("Hopper"))
+    Path("other.csv").write_text(table.format("Ant"))
+    assert "--overwrite" in refused("benchmark other.csv --out out")
+    assert "--overwrite" in refused(f"benchmark {settings} --out out")
+    command("benchmark out/results.csv --out out")
+    assert "summary.md already exists" in refused("benchmark out/results.csv --out out")
+    assert Path("out/results.csv").read_text() == table.format("Hopper")
+    command("benchmark other.csv --out out --overwrite")
+    assert "| Ant | SAIL | 0.18 | 0.183 |" in Path("out/summary.md").read_text()
 
 
 def test_on_a_local_ray(command, settings, monkeypatch):
@@ -68,6 +92,7 @@ def test_on_a_local_ray(command, settings, monkeypatch):
         ("expert: 20,", "", "`expert`"),
         ("  plain:", "  ../plain:", "cannot be a path"),
         ("  plain:", "  - plain", "`algorithms`"),
+        ("steps: 64", "stesp: 64", "--stesp"),
         ("[3]", "[3", "not YAML"),
     ],
 )
@@ -83,4 +108,4 @@ def test_a_report_from_a_table_whose_names_stay_text(command):
     reports.write_rows(rows, Path("table.csv"))
     assert "\n'=a" in Path("table.csv").read_text() and reports.read_rows(Path("table.csv")) == rows
     printed = command("benchmark table.csv --out out").out
-    assert "| =a&#124;$ | &#60;b> | 0.20 | 0.800 | 0.60, 1.00 | 0.30 | 20 |" in printed
+    assert "| =a&#124;$ | &#60;b> | 0.20 | 0.800 +/- 0.200 | 0.60, 1.00 | 0.30 | 20 |" in printed

@@ -9,6 +9,7 @@ import pytest
 from sb3_sail import Demonstrations
 from sb3_sail.experiments import tasks
 from sb3_sail.experiments.errors import UsageError
+from sb3_sail.experiments.evaluation import format_mean
 from sb3_sail.experiments.media import video
 from sb3_sail.experiments.run_folder import RunFolder
 
@@ -40,7 +41,12 @@ def test_evaluate_repeats_the_runs_own_figures(command, line_run):
     assert figures["returns"] == final["returns"]
     assert (figures["mean_return"], figures["std_return"]) == (np.mean(final["returns"]), np.std(final["returns"]))
     assert command(f"evaluate {line_run} --episodes 2 --json --checkpoint 0").json["returns"] == cloned["returns"]
-    assert f"Return: {final['mean_return']:.1f} +/- " in command(f"evaluate {line_run} --episodes 2").out
+    assert f"Return: {format_mean(final['returns'])}, from" in command(f"evaluate {line_run} --episodes 2").out
+
+
+def test_json_has_null_for_what_is_not_a_number(command, line_run):
+    figures = command(f"evaluate {line_run} --episodes 1 --env-arg pay=.nan --json").json
+    assert (figures["returns"], figures["mean_return"], figures["mean_length"]) == ([None], None, 10)
 
 
 def test_seed_sampling_and_environment_arguments_each_count(command, line_run):

@@ -3,9 +3,9 @@ from pathlib import Path
 import imageio.v2 as imageio
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 from sb3_sail import SAIL, Demonstrations
-from sb3_sail.experiments.media import plots
 from sb3_sail.experiments.run_folder import RunFolder
 
 
@@ -18,13 +18,26 @@ def pendulum(command):
     return "pendulum.npz"
 
 
+@pytest.fixture
+def panels(monkeypatch):
+    """The axes of the figures that were saved, by title."""
+    found, save = {}, Figure.savefig
+
+    def watched(figure, *arguments, **keywords):
+        found.update({axes.get_title(): axes for axes in figure.axes})
+        save(figure, *arguments, **keywords)
+
+    monkeypatch.setattr(Figure, "savefig", watched)
+    return found
+
+
 def test_it_describes_episodes_spaces_and_oddities(command, pendulum):
     found = command(f"inspect {pendulum} --json").json
     assert (found["episodes"], found["terminated"], found["lengths"], found["returns"]) == (2, 1, [2, 3], [3, 12])
     assert found["spaces"]["observations"] == {"shape": [3], "dtype": "float32", "min": 0, "max": 4}
     assert "observations never change in columns [0, 1]" in found["warnings"]
     assert found["fits"] is None
-    assert "mean 7.5 +/- 4.5, from 3 to 12" in command(f"inspect {pendulum}").out
+    assert "mean 7.50 +/- 4.50, from 3 to 12" in command(f"inspect {pendulum}").out
     assert command(f"inspect {pendulum} {pendulum} --episodes 3 --json").json["lengths"] == [2, 3, 2]
 
 
@@ -54,17 +67,25 @@ def test_it_draws_any_observations_without_actions_or_rewards(command, observati
     assert imageio.imread("states.png").std() > 0
 
 
-def test_a_runs_plot_holds_both_kinds_of_state_and_the_models_ratio(command, line_run, line_demos, monkeypatch):
-    figures = []
-    monkeypatch.setattr(plots, "_save", lambda figure, path: figures.append(figure))
+def test_a_plot_names_each_key_and_shows_every_episode(command, panels):
+    steps = np.arange(24.0)
+    Demonstrations.from_arrays({"$tip^$": steps, "goal": -steps}, timeouts=steps % 2 == 1).save("keys.npz")
+    command("inspect keys.npz --plot keys.png")
+    assert panels.keys() == {"observations['$tip^$']", "observations['goal']", "lengths"}
+    x, y = panels["observations['goal']"].lines[0].get_data()
+    assert x[np.isfinite(x)].tolist() == (steps / 2).tolist() and y[np.isfinite(x)].tolist() == (-steps).tolist()
+
+
+def test_a_runs_plot_holds_both_kinds_of_state_and_the_models_ratio(command, line_run, line_demos, panels):
     assert "at 128 steps" in command(f"inspect {line_run} --plot run.png").out
-    state_axes, ratio_axes = figures[0].axes
+    state_axes, input_axes, ratio_axes = panels.values()
+    assert {label.get_text() for label in input_axes.get_yticklabels()} == {"observations[0]", "observations[1]"}
     assert [len(points.get_offsets()) for points in state_axes.collections] == [50, 30]
 
     statistics = RunFolder(line_run).checkpoint().load_normalization().statistics[""]
     scaled = (Demonstrations.load(line_demos)[1].observations[:-1] - statistics.mean) / np.sqrt(statistics.var + 1e-8)
     expected = SAIL.load(line_run / "model.zip").log_ratio(scaled.astype(np.float32))
-    np.testing.assert_allclose(ratio_axes.lines[1].get_ydata(), expected, atol=1e-5)
+    np.testing.assert_allclose(ratio_axes.lines[0].get_ydata()[11:21], expected, atol=1e-5)
 
 
 def test_mistakes(refused, pendulum, line_run):

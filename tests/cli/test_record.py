@@ -69,6 +69,15 @@ def test_statistics_are_not_unpickled_unless_trusted(refused):
     assert Path("sprung").exists()
 
 
+def test_a_function_is_recorded_under_a_wrapper(command, toy_envs):
+    wrapped = "--env Line-v0 --env-arg as_dict=true --wrapper gymnasium.wrappers.FlattenObservation"
+    command(f"record --model toy_envs:walk_home {wrapped} --episodes 2 --out out.npz")
+    for episode in Demonstrations.load("out.npz"):
+        assert episode.observations.shape == (11, 4)
+        assert episode.actions[:, 0].tolist() == np.where(episode.observations[:-1, 0] > 50, -0.5, 0.5).tolist()
+    assert command(f"inspect out.npz {wrapped} --json").json["fits"] == "Line-v0"
+
+
 def test_a_run_is_recorded_as_it_was_evaluated(command, line_run):
     command(f"record --model {line_run} --seed {EVALUATION_SEED} --out run.npz")
     (episode,) = recorded = Demonstrations.load("run.npz")
@@ -89,6 +98,10 @@ def test_a_run_is_recorded_as_it_was_evaluated(command, line_run):
         ("--model model.zip --env CartPole-v1 --out taken.npz", "--overwrite"),
         ("--model model.zip --env CartPole-v1 --out out.csv", ".npz"),
         ("--model model.zip --env CartPole-v1 --fps 3", "--fps cannot"),
+        ("--model math:nothing --env CartPole-v1", "cannot import 'math:nothing'"),
+        ("--model math:pi --env CartPole-v1", "not a function"),
+        ("--model numpy:abs --env CartPole-v1", "not an action of Discrete(2)"),
+        ("--model numpy:argmax --env CartPole-v1 --stochastic", "with a function"),
         ("--keyboard --env CartPole-v1 --key left=7", "not an action"),
         ("--keyboard --env CartPole-v1 --key left=0.5", "not an action"),
         ("--keyboard --env CartPole-v1 --key lefty=0", "unknown key"),

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch as th
 
-from sb3_sail import SAIL
+from sb3_sail import SAIL, ReplaySAIL
 from sb3_sail.experiments.run_folder import RunFolder
 
 WHOLE_RUN = [(0, 0), (1, 32), (2, 64), (3, 96), (4, 128)]
@@ -89,9 +89,10 @@ def test_a_run_resumes_from_its_state_just_before_every_rename(command, train_li
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGKILL")
-def test_a_run_resumes_after_kill_9(command, train_line):
+def test_a_run_resumes_after_kill_9(command, train_line, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
     arguments = shlex.split(f"{train_line} --env-arg interrupt_at=40 --out run")
-    environment = os.environ | {"TOY_SIGNAL": "SIGKILL", "PYTHONPATH": str(Path(__file__).parent)}
+    environment = os.environ | {"TOY_SIGNAL": "SIGKILL"}
     killed = subprocess.run([sys.executable, "-m", "sb3_sail", *arguments], env=environment, capture_output=True)
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     assert progress("run") == WHOLE_RUN[:3]
@@ -107,14 +108,56 @@ def test_checkpoints_follow_the_clock_and_old_ones_are_dropped(command, train_li
     assert [checkpoint.steps for checkpoint in RunFolder("run").checkpoints()] == [0, 64, 128, 192, 256]
 
 
-def test_resuming_a_finished_run_changes_nothing(command, line_run):
-    shutil.copytree(line_run, "run")
+def test_a_finished_run_is_extended_and_keeps_its_earlier_result(command, line_run, monkeypatch):
+    shutil.copytree(line_run, "run", ignore=shutil.ignore_patterns("checkpoints"))
+    record = Path("run/run.yml")
+    record.write_text(record.read_text().replace("env_kwargs: {}", "env_kwargs: {interrupt_at: 20}"))
+    with monkeypatch.context() as patch:
+        patch.setenv("TOY_SIGNAL", "SIGINT")
+        assert "Saved at 160 steps" in command("train --resume run --steps 256 --no-progress", status=130).err
+    assert not RunFolder("run").is_finished()
+    command("train --resume run --no-progress")
+    assert progress("run") == [*WHOLE_RUN, (3, 192), (4, 256)]
+    assert SAIL.load("run/model.zip").num_timesteps == 256
+    earlier = command("evaluate run --checkpoint 128 --episodes 2 --json").json
+    assert earlier["returns"] == RunFolder(line_run).evaluations()[-1]["returns"]
+
+
+def test_a_resumed_run_has_its_replay_buffer(command, line_demos, monkeypatch):
+    buffers, learn = [], ReplaySAIL.learn
+
+    def watched(model, *arguments, **keywords):
+        buffers.append(model.replay_buffer)
+        return learn(model, *arguments, **keywords)
+
+    monkeypatch.setattr(ReplaySAIL, "learn", watched)
+    small = "--n-envs 1 --eval-episodes 1 --set pretrain_steps=1 --set buffer_size=1000 --no-progress"
+    command(f"train --env Line-v0 --demos {line_demos} --algo replay-sail --steps 24 {small} --out run")
+    (file,) = Path("run").rglob("replay_buffer.npz")
+    with np.load(file, allow_pickle=False) as stored:
+        assert file.parent.name == "0000000024" and len(stored["observations"]) == 24
+    command("train --resume run --steps 32 --no-progress")
+    first, second = buffers
+    assert (first.size(), second.size()) == (24, 32)
+    np.testing.assert_array_equal(second.next_observations[:24], first.next_observations[:24])
+    # The episode that the stop cut short must not run on into the next.
+    assert np.flatnonzero(second.dones[:, 0] * second.timeouts[:, 0]).tolist() == [9, 19, 23]
+
+
+@pytest.mark.parametrize("deleted", ["nothing", "checkpoints", "0000000128"])
+def test_a_finished_run_is_scored_by_its_model_and_never_trained_again(command, line_run, deleted):
+    shutil.copytree(line_run, "run", ignore=shutil.ignore_patterns(deleted))
+    figures = command("evaluate run --episodes 2 --json").json
+    assert (figures["steps"], figures["returns"]) == (128, RunFolder("run").evaluations()[-1]["returns"])
     assert "Final return" in command("train --resume run").out
+    command("train --resume run --steps 128")
     for name in ("model.zip", "evaluations.json"):
         assert Path("run", name).read_bytes() == (line_run / name).read_bytes()
 
 
 def test_resume_refuses_new_settings_and_a_busy_folder(refused, line_run):
-    assert "--steps, --seed cannot be used with --resume" in refused(f"train --resume {line_run} --steps 5 --seed 0")
+    assert "--seed cannot be used with --resume" in refused(f"train --resume {line_run} --seed 0")
+    assert "cannot be below its present one, 128" in refused(f"train --resume {line_run} --steps 5")
+    assert RunFolder(line_run).settings.steps == 128
     with RunFolder(line_run).locked():
         assert "another process" in refused(f"train --resume {line_run}")

@@ -12,6 +12,7 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sb3_sail import SAIL, Demonstrations, ReplaySAIL
+from sb3_sail.experiments.evaluation import format_mean
 from sb3_sail.experiments.run_folder import RunFolder
 from sb3_sail.experiments.settings import TrainSettings
 from sb3_sail.experiments.sources import DemonstrationSource
@@ -44,9 +45,10 @@ def test_a_run_folder_holds_the_whole_record(command, train_line, line_demos):
     assert logged == pytest.approx({row["steps"]: row["mean_return"] for row in evaluations})
     assert "sail/td_error" in events.Tags()["scalars"]
 
-    assert f"Demonstrator's return: {Demonstrations.load(line_demos)[0].rewards.sum():.1f}" in printed
-    assert f"Cloned return:         {evaluations[0]['mean_return']:.1f}" in printed
-    assert f"Final return:          {evaluations[-1]['mean_return']:.1f}" in printed
+    assert f"Demonstrator's return: {format_mean([Demonstrations.load(line_demos)[0].rewards.sum()])}\n" in printed
+    assert f"Cloned return:         {format_mean(evaluations[0]['returns'])}\n" in printed
+    assert f"Final return:          {format_mean(evaluations[-1]['returns'])}\n" in printed
+    assert "eval/success_rate" not in events.Tags()["scalars"]
     assert f"tensorboard --logdir {run / 'tensorboard'}" in printed
 
 
@@ -158,6 +160,10 @@ def test_training_sets_its_threads_and_puts_them_back(tmp_path, line_demos, thre
         ("--set seed=1", "--seed"),
         ("--set head=import:torch.Nothing", "Nothing"),
         ("--seed 999999999", "kept for evaluation"),
+        ("--wrapper gymnasium.wrappers.Nothing", "cannot import 'gymnasium.wrappers.Nothing'"),
+        ("--wrapper gymnasium.wrappers.TimeLimit", "max_episode_steps"),
+        ("--wrapper gymnasium.wrappers.TimeLimit=3", "under gymnasium.wrappers.TimeLimit"),
+        ("--wrapper builtins.id", "must return an environment"),
         ("--device abacus", "abacus"),
     ],
 )
@@ -171,13 +177,42 @@ def test_a_command_line_that_does_not_parse_is_one_line(refused, line):
     refused(line, status=2)
 
 
+@pytest.mark.parametrize("failure", [ConnectionResetError, EOFError, FileNotFoundError])
+def test_an_environments_failure_keeps_its_traceback(command, train_line, failure):
+    with pytest.raises(failure):
+        command(f"{train_line} --env-arg failure={failure.__name__}")
+
+
+def test_the_success_rate_is_printed_stored_and_logged(command, train_line):
+    printed = command(f"{train_line} --env-arg goal_key=is_success --steps 0 --eval-episodes 6 --out run").out
+    (evaluation,) = RunFolder("run").evaluations()
+    assert evaluation["success_rate"] == np.mean(evaluation["successes"]) > 0
+    rate = format_mean(evaluation["successes"])
+    assert printed.count(f"success rate {rate}\n") == 3
+    (event,) = EventAccumulator("run/tensorboard").Reload().Scalars("eval/success_rate")
+    assert event.value == pytest.approx(evaluation["success_rate"])
+    assert f"Success rate: {rate}\n" in command("evaluate run --episodes 6").out
+
+
+def test_text_in_an_observation_gets_a_remedy_that_works_and_stays_with_the_run(command, refused, train_line):
+    line = f"{train_line} --steps 0 --wrapper toy_envs:WithMission --out run"
+    complaint = refused(line)
+    assert "the observation 'mission' of Line-v0 is a Text" in complaint
+    command(f"{line} {complaint.partition('leave it out with ')[2]} --wrapper gymnasium.wrappers.FlattenObservation")
+    assert len(yaml.safe_load(Path("run/run.yml").read_text())["settings"]["task"]["wrappers"]) == 3
+    assert "--import toy_envs" in refused("evaluate run")
+    figures = command("evaluate run --import toy_envs --episodes 2 --json").json
+    assert figures["returns"] == RunFolder("run").evaluations()[0]["returns"]
+    assert "FlattenObservation" in refused(f"{train_line} --env Blackjack-v1")
+
+
 def test_a_newer_or_damaged_run_is_refused(refused, line_run):
     shutil.copytree(line_run, "run")
     record = Path("run/run.yml")
     record.write_text(record.read_text().replace("format_version: 1", "format_version: 2"))
     assert "upgrade" in refused("evaluate run")
     record.write_text("")
-    assert "damaged" in refused("evaluate run")
+    assert "cannot read run/run.yml" in refused("evaluate run")
     assert "not a run folder" in refused("evaluate elsewhere")
 
 

@@ -1,5 +1,6 @@
 """Small environments that the tests name with --import."""
 
+import builtins
 import os
 import signal
 
@@ -11,7 +12,8 @@ from gymnasium import spaces
 class Line(gym.Env):
     """Walk along a line. The reward is the position, times ``pay``."""
 
-    def __init__(self, pay=1.0, as_dict=False, interrupt_at=None):
+    def __init__(self, pay=1.0, as_dict=False, interrupt_at=None, goal_key=None, failure=None):
+        self.goal_key, self.failure = goal_key, failure
         self.pay, self.as_dict, self.interrupt_at = pay, as_dict, interrupt_at
         place = spaces.Box(-np.inf, np.inf, (2,))
         self.observation_space = spaces.Dict(place=place, side=spaces.Discrete(2)) if as_dict else place
@@ -28,13 +30,29 @@ class Line(gym.Env):
         self.n_steps += 1
         if self.n_steps == self.interrupt_at and (name := os.environ.get("TOY_SIGNAL")):
             signal.raise_signal(signal.Signals[name])
+        if self.failure:
+            raise getattr(builtins, self.failure)
         self.position += 0.2 * float(action[0])
-        return self._observe(), self.pay * self.position, False, False, {}
+        info = {self.goal_key: self.position > 0} if self.goal_key else {}
+        return self._observe(), self.pay * self.position, False, False, info
 
     def _observe(self):
         # Far from zero mean and unit variance, so that acting without the normaliser shows.
         place = np.array([50 + 10 * self.position, self.position**2], dtype=np.float32)
         return {"place": place, "side": int(self.position > 0)} if self.as_dict else place
+
+
+class WithMission(gym.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.observation_space = spaces.Dict(place=env.observation_space, mission=spaces.Text(9))
+
+    def observation(self, observation):
+        return {"place": observation, "mission": "walk"}
+
+
+def walk_home(observation):
+    return [-0.5 if observation[0] > 50 else 0.5]
 
 
 gym.register("Line-v0", Line, max_episode_steps=10)

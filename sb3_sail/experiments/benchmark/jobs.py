@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -15,6 +16,7 @@ from sb3_sail.experiments.arguments import merge, parse_value
 from sb3_sail.experiments.benchmark.reports import Row
 from sb3_sail.experiments.errors import UsageError, require
 from sb3_sail.experiments.run_folder import RunFolder
+from sb3_sail.experiments.trust import Trust
 
 FORMAT_VERSION = 1
 SECTIONS = ("format_version", "seeds", "common", "tasks", "algorithms")
@@ -22,56 +24,45 @@ SECTIONS = ("format_version", "seeds", "common", "tasks", "algorithms")
 
 @dataclass(frozen=True)
 class Job:
-    """One run."""
+    """One run. ``flags`` are those of ``sb3-sail train``, without ``--out``."""
 
     task: str
     algorithm: str
     seed: int
     flags: tuple[str, ...]
-    expert: float
-    random: float
+    # The returns that score 1 and 0. Without them, the score is the success rate.
+    expert: float | None
+    random: float | None
 
     def __str__(self) -> str:
         return f"{self.task}, {self.algorithm}, seed {self.seed}"
 
-    def folder(self, out: Path) -> RunFolder:
-        return RunFolder(out / self.task / self.algorithm / f"seed-{self.seed}")
-
     def is_finished(self, out: Path) -> bool:
-        run = self.folder(out)
-        # A recorded command is `sb3-sail train FLAGS --out PATH --no-progress`.
-        if run.exists() and shlex.split(run.command or "")[2:-3] != list(self.flags):
+        run, start = run_folder(self, out), ["sb3-sail", "train", *self.flags, "--out"]
+        if run.exists() and shlex.split(run.record().get("command") or "")[: len(start)] != start:
             raise UsageError(f"{run.path} holds a run with other settings; move it, or choose another --out")
         return run.exists() and run.is_finished()
 
-    def command(self, out: Path) -> list[str]:
-        run = self.folder(out)
-        path = str(run.path.absolute())
-        return ["train", *(["--resume", path] if run.exists() else [*self.flags, "--out", path]), "--no-progress"]
+    def rows(self, out: Path) -> Iterator[Row]:
+        for evaluation in run_folder(self, out).evaluations():
+            mean_return, success_rate = evaluation["mean_return"], evaluation.get("success_rate")
+            score = success_rate
+            if self.expert is not None and self.random is not None:
+                score = (mean_return - self.random) / (self.expert - self.random)
+            if score is None:
+                raise UsageError(f"the task {self.task} reports no success, so give its `expert` and `random` returns")
+            figures = round(evaluation["seconds"], 1), float(f"{mean_return:.6g}"), round(score, 3), success_rate
+            yield Row(self.task, self.algorithm, self.seed, evaluation["steps"], *figures)
 
-    def rows(self, out: Path) -> list[Row]:
-        return [
-            Row(
-                self.task,
-                self.algorithm,
-                self.seed,
-                evaluation["steps"],
-                round(evaluation["seconds"], 1),
-                round(evaluation["mean_return"], 1),
-                round((evaluation["mean_return"] - self.random) / (self.expert - self.random), 3),
-            )
-            for evaluation in self.folder(out).evaluations()
-        ]
+
+def run_folder(job: Job | Row, out: Path) -> RunFolder:
+    return RunFolder(out / job.task / job.algorithm / f"seed-{job.seed}")
 
 
 def read_jobs(
-    path: Path,
-    demos_folder: Path | None = None,
-    tasks: Collection[str] = (),
-    algorithms: Collection[str] = (),
-    seeds: Sequence[int] = (),
+    path: Path, demos_folder: Path, tasks: Collection[str], algorithms: Collection[str], seeds: Sequence[int]
 ) -> list[Job]:
-    """Read a settings file."""
+    """Read a settings file. Any tasks, algorithms or seeds that are given take the place of all of the file's."""
     try:
         settings = parse_value(path.read_bytes())
     except UsageError as error:
@@ -90,11 +81,11 @@ def read_jobs(
     for seed, (task, of_task), (algorithm, of_algorithm) in product(dict.fromkeys(seeds), *(x.items() for x in chosen)):
         values = merge(merge(common, of_algorithm), of_task) | {"seed": seed}
         expert, random = values.pop("expert", None), values.pop("random", None)
-        if not (isinstance(expert, int | float) and isinstance(random, int | float)) or expert == random:
-            raise UsageError(f"{path}: the task {task} needs two different returns, `expert` and `random`")
+        are_returns = isinstance(expert, int | float) and isinstance(random, int | float) and expert != random
+        if not are_returns and (expert, random) != (None, None):
+            raise UsageError(f"{path}: the task {task} needs two different returns, `expert` and `random`, or neither")
         if "demos" in values:
-            folder = demos_folder or path.parent
-            values["demos"] = [_located(str(name), folder) for name in _listed(values["demos"])]
+            values["demos"] = [_located(str(name), demos_folder) for name in _listed(values["demos"])]
         jobs.append(Job(task, algorithm, seed, tuple(_flags(values)), expert, random))
     return jobs
 
@@ -134,41 +125,42 @@ def _flags(values: dict[str, Any]) -> Iterator[str]:
 
 
 def run_jobs(
-    jobs: Sequence[Job], out: Path, processes: int, ray_address: str | None, report: Callable[[str], None]
-) -> dict[Job, str]:
-    """Run the jobs that are not finished. One that was interrupted goes on from its checkpoint."""
-    commands = {job: job.command(out) for job in jobs if not job.is_finished(out)}
-    report(f"{len(jobs) - len(commands)} of {len(jobs)} runs are already finished")
-    failures = {}
-    for job, error in _on_ray(commands, ray_address) if ray_address else _locally(commands, processes):
-        if error is None:
-            report(f"{job}: score {job.rows(out)[-1].score:.3f}")
+    jobs: Sequence[Job], out: Path, trust: Trust, processes: int, ray_address: str | None, report: Callable[[str], None]
+) -> list[Job]:
+    """Run the jobs that are not finished, here or on a Ray cluster, and return those that failed."""
+    waiting = [job for job in jobs if not job.is_finished(out)]
+    report(f"{len(jobs) - len(waiting)} of {len(jobs)} runs are already finished")
+    # `python -m` would put the current folder first on the path, and a settings file may have come with modules.
+    path = f"{sys.path!r} + [folder for folder in sys.path if folder]"
+    start = f"import sys; sys.path[:] = {path}; from sb3_sail.cli import main; sys.exit(main())"
+    failed = []
+    with ExitStack() as stack:
+        if ray_address:
+            ray = require("ray", "ray", "A cluster")
+            stack.enter_context(ray.init(ray_address))
+            remote = ray.remote(num_cpus=1)(_execute)
+            futures = [remote.remote(job, out.absolute(), start, trust.flags).future() for job in waiting]
         else:
-            failures[job] = error
-            report(f"{job}: failed: {error}")
-    return failures
+            pool = ThreadPoolExecutor(processes)
+            stack.callback(pool.shutdown, cancel_futures=True)
+            futures = [pool.submit(_execute, job, out.absolute(), start, trust.flags) for job in waiting]
+        running = dict(zip(futures, waiting, strict=True))
+        for future in as_completed(running):
+            job = running[future]
+            if error := future.exception() or future.result():
+                failed.append(job)
+                report(f"{job}: failed: {error}")
+            else:
+                report(f"{job}: score {list(job.rows(out))[-1].score:.3f}")
+    return failed
 
 
-def _execute(command: list[str]) -> str | None:
-    done = subprocess.run([sys.executable, "-m", "sb3_sail", *command], capture_output=True, errors="replace")
+def _execute(job: Job, out: Path, start: str, trust_flags: list[str]) -> str | None:
+    """Return why the run failed, if it did. Whether it resumes is decided here, since Ray calls again to retry."""
+    run = run_folder(job, out)
+    with run.locked(wait=True):  # A lost worker's training may still be running.
+        flags = ["--resume", str(run.path)] if run.exists() else [*job.flags, "--out", str(run.path)]
+    command = [sys.executable, "-c", start, "train", *flags, "--no-progress", *trust_flags]
+    done = subprocess.run(command, capture_output=True, errors="replace")
     last_words = done.stderr.strip().rpartition("\n")[2].removeprefix("error: ")
     return None if done.returncode == 0 else f"{last_words} (exit status {done.returncode})"
-
-
-def _locally(commands: dict[Job, list[str]], processes: int) -> Iterator[tuple[Job, str | None]]:
-    pool = ThreadPoolExecutor(processes)
-    try:
-        running = {pool.submit(_execute, command): job for job, command in commands.items()}
-        for future in as_completed(running):
-            yield running[future], future.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _on_ray(commands: dict[Job, list[str]], address: str) -> Iterator[tuple[Job, str | None]]:
-    ray = require("ray", "ray", "A cluster")
-    with ray.init(address):
-        execute = ray.remote(num_cpus=1)(_execute)
-        running = {execute.remote(command).future(): job for job, command in commands.items()}
-        for future in as_completed(running):
-            yield running[future], str(future.exception()) if future.exception() else future.result()

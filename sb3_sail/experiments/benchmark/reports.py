@@ -1,21 +1,28 @@
 """A benchmark's raw table, and the summary and curves that are made from it."""
 
 import csv
+import io
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from sb3_sail.experiments.errors import UsageError, require
-from sb3_sail.experiments.files import atomically
+from sb3_sail.experiments.errors import reading
+from sb3_sail.experiments.evaluation import format_mean
+from sb3_sail.experiments.files import write_text
+from sb3_sail.experiments.media.plots import drawing
 
 GOAL = 0.9
 N_RESAMPLES = 2000
 PLOT_COLUMNS = 4
-# A spreadsheet would run a cell that starts with one of these.
-FORMULA_STARTS = ("=", "+", "-", "@", "'")
+REPORT_FILES = ("results.csv", "summary.md", "curves-by-steps.png", "curves-by-seconds.png")
+# A spreadsheet would run a cell that starts so, and some skip blanks first.
+FORMULA_START = re.compile(r"[=+\-@'\s\x00-\x1f]")
+# What Markdown would read as markup or as the end of a line. An underscore inside a word is neither.
+MARKUP = re.compile(r"[|<&[*`~\\\x00-\x1f\x85\u2028\u2029]|(?<![^\W_])_|_(?![^\W_])")
 
 
 class Row(NamedTuple):
@@ -28,6 +35,7 @@ class Row(NamedTuple):
     seconds: float
     mean_return: float
     score: float
+    success_rate: float | None = None
 
 
 # By task, then algorithm, then seed: the evaluations in order.
@@ -35,25 +43,25 @@ Curves = dict[str, dict[str, dict[int, list[Row]]]]
 
 
 def write_rows(rows: Iterable[Row], path: Path) -> None:
-    with atomically(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(Row._fields)
-        for row in rows:
-            writer.writerow([*("'" * name.startswith(FORMULA_STARTS) + name for name in row[:2]), *row[2:]])
+    text = io.StringIO()
+    for row in rows:
+        names = ["'" + name if FORMULA_START.match(name) else name for name in row[:2]]
+        # Some spreadsheets also start a cell at a tab or a semicolon, and a row at a carriage return.
+        quoting: Any = csv.QUOTE_NONNUMERIC if re.search(r"[\t;\r]", "".join(names)) else csv.QUOTE_MINIMAL
+        csv.writer(text, lineterminator="\n", quoting=quoting).writerow([*names, *row[2:]])
+    write_text(path, ",".join(Row._fields) + "\n" + text.getvalue())
 
 
 def read_rows(path: Path) -> list[Row]:
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            header, *lines = filter(None, csv.reader(file))
-        if tuple(header) != Row._fields:
+    with reading(path, "a benchmark's table"), path.open(encoding="utf-8-sig", newline="") as file:
+        header, *lines = filter(None, csv.reader(file))
+        if tuple(header) not in (Row._fields, Row._fields[:-1]):
             raise ValueError(f"its columns are not {', '.join(Row._fields)}")
-        return [
-            Row(task.removeprefix("'"), algorithm.removeprefix("'"), int(seed), int(steps), *map(float, figures))
-            for task, algorithm, seed, steps, *figures in lines
-        ]
-    except (ValueError, TypeError) as error:
-        raise UsageError(f"{path} is not a benchmark's table: {error}") from error
+        rows = []
+        for task, algorithm, seed, steps, seconds, mean_return, score, *rest in lines:
+            figures = float(seconds), float(mean_return), float(score), float(rest[0]) if any(rest) else None
+            rows.append(Row(task.removeprefix("'"), algorithm.removeprefix("'"), int(seed), int(steps), *figures))
+        return rows
 
 
 def group(rows: Iterable[Row]) -> Curves:
@@ -77,9 +85,11 @@ def bootstrap_interval(scores_by_task: Sequence[Sequence[float]]) -> tuple[float
     return float(low), float(high)
 
 
-def summarize(rows: Iterable[Row]) -> str:
+def summarize(rows: Sequence[Row]) -> str:
     """Return two Markdown tables: each task's final scores, and each algorithm's over its tasks."""
     per_task = [["task", "algorithm", "cloned", "final", "each seed", "largest fall", "seconds", f"to {GOAL}"]]
+    has_goals = any(row.success_rate is not None for row in rows)
+    per_task[0] += ["success rate"] * has_goals
     finals: dict[str, list[list[float]]] = defaultdict(list)
     for task, algorithms in group(rows).items():
         for algorithm, seeds in algorithms.items():
@@ -89,8 +99,10 @@ def summarize(rows: Iterable[Row]) -> str:
             fall = max(row.score - run[-1].score for run in runs for row in run)
             cloned, seconds = np.mean([(run[0].score, run[-1].seconds) for run in runs], 0)
             each = ", ".join(f"{score:.2f}" for score in final)
-            figures = [f"{cloned:.2f}", f"{np.mean(final):.3f}", each, f"{fall:.2f}", f"{seconds:.0f}"]
-            per_task.append([task, algorithm, *figures, _cost_of_goal(runs)])
+            figures = [f"{cloned:.2f}", format_mean(final), each, f"{fall:.2f}", f"{seconds:.0f}"]
+            rates = [rate for run in runs if (rate := run[-1].success_rate) is not None]
+            success = [format_mean(rates) if rates else ""] * has_goals
+            per_task.append([task, algorithm, *figures, _cost_of_goal(runs), *success])
 
     overall = [["algorithm", "tasks", "interquartile mean", "95% interval"]]
     for algorithm, scores in finals.items():
@@ -112,9 +124,8 @@ def _cost_of_goal(runs: list[list[Row]]) -> str:
 
 
 def _markdown(lines: list[list[str]]) -> str:
-    escapes = str.maketrans({mark: f"&#{ord(mark)};" for mark in "|<&[*`\\"})
-    lines = [lines[0], ["---"] * len(lines[0]), *lines[1:]]
-    return "".join(f"| {' | '.join(cell.translate(escapes) for cell in line)} |\n" for line in lines)
+    header, *rows = ([MARKUP.sub(lambda mark: f"&#{ord(mark[0])};", cell) for cell in line] for line in lines)
+    return "".join(f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *rows])
 
 
 def plot_curves(rows: Sequence[Row], path: Path, against: str) -> None:
@@ -122,30 +133,26 @@ def plot_curves(rows: Sequence[Row], path: Path, against: str) -> None:
     curves = group(rows)
     n_columns = min(PLOT_COLUMNS, len(curves))
     n_rows = -(-len(curves) // n_columns)
-    figure_class: Callable = require("matplotlib.figure", "matplotlib", "A plot").Figure
-    figure = figure_class(figsize=(max(5, 2.9 * n_columns), 2.2 * n_rows + 0.4), layout="constrained")
     colours = {name: f"C{index}" for index, name in enumerate(dict.fromkeys(row.algorithm for row in rows))}
     lines = {}
-    for index, (task, algorithms) in enumerate(curves.items()):
-        axes = figure.add_subplot(n_rows, n_columns, index + 1)
-        for algorithm, seeds in algorithms.items():
-            for run in seeds.values():
-                points = [getattr(row, against) for row in run], [row.score for row in run]
-                (lines[algorithm],) = axes.plot(*points, ".-", color=colours[algorithm], linewidth=1, alpha=0.8)
-        axes.axhline(1, color="grey", linewidth=0.6, linestyle=":")
-        axes.set(title=task.replace("$", r"\$"), xlabel=against, ylabel="" if index % n_columns else "score")
-        axes.locator_params(nbins=4)
-    names = [name.replace("$", r"\$") for name in lines]
-    figure.legend(lines.values(), names, loc="outside upper center", ncols=len(lines), frameon=False)
-    with atomically(path) as partial:
-        figure.savefig(partial, dpi=90)
+    with drawing(path, max(5, 2.9 * n_columns), 2.2 * n_rows + 0.4) as figure:
+        for index, (task, algorithms) in enumerate(curves.items()):
+            axes = figure.add_subplot(n_rows, n_columns, index + 1)
+            for algorithm, seeds in algorithms.items():
+                for run in seeds.values():
+                    points = [getattr(row, against) for row in run], [row.score for row in run]
+                    (lines[algorithm],) = axes.plot(*points, ".-", color=colours[algorithm], linewidth=1, alpha=0.8)
+            axes.axhline(1, color="grey", linewidth=0.6, linestyle=":")
+            axes.set(title=task.replace("$", r"\$"), xlabel=against, ylabel="" if index % n_columns else "score")
+            axes.locator_params(nbins=4)
+        names = [name.replace("$", r"\$") for name in lines]
+        figure.legend(lines.values(), names, loc="outside upper center", ncols=len(lines), frameon=False)
 
 
 def write_report(rows: Sequence[Row], folder: Path) -> str:
     """Write the summary and both sets of curves, and return the summary."""
     summary = summarize(rows)
-    with atomically(folder / "summary.md") as partial:
-        partial.write_text(summary, encoding="utf-8")
+    write_text(folder / "summary.md", summary)
     for against in ("steps", "seconds"):
         plot_curves(rows, folder / f"curves-by-{against}.png", against)
     return summary

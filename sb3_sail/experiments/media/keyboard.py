@@ -1,6 +1,5 @@
 """Recording a person's play, on Gymnasium's own ``play``."""
 
-from collections.abc import Callable
 from copy import deepcopy
 from importlib.resources import files
 from typing import Any, SupportsFloat
@@ -19,21 +18,13 @@ NO_KEY = "none"
 ATARI_ZOOM = 3
 
 
-def record_keyboard(
-    task: Task,
-    n_episodes: int,
-    *,
-    keys: dict[str, Any] | None = None,
-    fps: int | None = None,
-    seed: int = 0,
-    report: Callable[[str], None] = lambda line: None,
-) -> Demonstrations:
-    """Open a window and record what the player does. Escape or Ctrl-C stops early and keeps what was played."""
+def record_keyboard(task: Task, n_episodes: int, keys: dict[str, Any], fps: int | None, seed: int) -> Demonstrations:
+    """Record what the player does, with ``keys`` as in ``keys.yml``. Escape or Ctrl-C keeps what was played."""
     pygame = require("pygame", "gymnasium[classic-control]", "Recording from the keyboard")
     from gymnasium.utils.play import play
 
     check_window(task, "rgb_array", "Recording from the keyboard")
-    with _Recorder(task.make_env("rgb_array"), n_episodes, seed, report) as env:
+    with _Recorder(task.make_env("rgb_array"), n_episodes, seed) as env:
         pygame.display.init()
         keys = keys or _default_keys(task, env)
         actions = {name: _as_action(value, env.action_space, name) for name, value in keys.items()}
@@ -41,7 +32,7 @@ def record_keyboard(
         codes = {_key_codes(name): action for name, action in actions.items()}
         if not codes:
             raise UsageError(f"give at least one --key beside {NO_KEY}")
-        report(f"Keys: {', '.join(f'{name} = {value}' for name, value in keys.items())}. Escape stops.")
+        print(f"Keys: {', '.join(f'{name} = {value}' for name, value in keys.items())}. Escape stops.")
         try:
             play(
                 env,
@@ -99,9 +90,9 @@ def _as_action(value: Any, space: gym.Space, key: str) -> Any:
 class _Recorder(gym.Wrapper):
     """``play``'s own callback would not do: it misses each first observation, and ``play`` reuses one seed."""
 
-    def __init__(self, env: gym.Env, n_episodes: int, seed: int, report: Callable[[str], None]) -> None:
+    def __init__(self, env: gym.Env, n_episodes: int, seed: int) -> None:
         super().__init__(env)
-        self.n_episodes, self.first_seed, self.report = n_episodes, seed, report
+        self.n_episodes, self.first_seed = n_episodes, seed
         self.episodes: list[Episode] = []
         self._first_observation: Any = None
         self._steps: list[tuple[Any, float, Any]] = []
@@ -131,4 +122,4 @@ class _Recorder(gym.Wrapper):
         observations = map_arrays(lambda *rows: np.array(rows), self._first_observation, *seen)
         self.episodes.append(Episode(observations, np.array(actions), np.array(rewards), terminated))
         self._steps = []
-        self.report(f"Episode {len(self.episodes)} of {self.n_episodes}: {len(actions)} steps, return {sum(rewards):g}")
+        print(f"Episode {len(self.episodes)} of {self.n_episodes}: {len(actions)} steps, return {sum(rewards):g}")

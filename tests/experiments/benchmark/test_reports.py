@@ -1,3 +1,5 @@
+import csv
+
 import numpy as np
 import pytest
 
@@ -20,3 +22,22 @@ def test_the_summary_counts_a_run_that_misses_the_goal_whole_and_gives_one_seed_
     lines = reports.summarize(rows).splitlines()
     assert lines[2].endswith("| 15k steps, 6 s (1 never) |") and lines[3].endswith("| never |")
     assert lines[-2].endswith("| 0.300 to 0.990 |") and lines[-1].endswith("| needs two seeds a task |")
+
+
+@pytest.mark.parametrize(
+    ("label", "cell", "markdown"),
+    [
+        ("\t=1+1", "'\t=1+1", "&#9;=1+1"),
+        (" =1", "' =1", " =1"),
+        ("\r=1", "'\r=1", "&#13;=1"),
+        ("a\n# b", "a\n# b", "a&#10;# b"),
+        ("_a_b_", "_a_b_", "&#95;a_b&#95;"),
+    ],
+)
+def test_a_label_stays_text(tmp_path, label, cell, markdown):
+    rows = [Row(label, "a", 0, 0, 0.0, 0.0, 0.0)]
+    reports.write_rows(rows, tmp_path / "table.csv")
+    with open(tmp_path / "table.csv", newline="") as file:
+        assert [line[0] for line in csv.reader(file)] == ["task", cell]
+    assert reports.read_rows(tmp_path / "table.csv") == rows
+    assert reports.summarize(rows).splitlines()[2].startswith(f"| {markdown} | a |")
