@@ -138,9 +138,10 @@ def test_a_run_cannot_trust_its_own_demonstrations(command, remedy):
         {"extra": pickled(type("ByValue", (th.nn.Tanh,), {"__module__": "__main__"}))},
         {"extra": pickled(b"cbuiltins\ngetattr\n(ctorch.nn\nTanh\nV__init__\ntR.")},
         {"extra": pickled(b"\x80\x04csb3_sail.policies\nSailPolicy.load\n.")},
+        {"extra": pickled(th.nn.Tanh())},
         {"env": "theirs:Pendulum-v1"},
     ],
-    ids=["call", "lambda", "class by value", "getattr", "dotted name", "environment"],
+    ids=["call", "lambda", "class by value", "getattr", "dotted name", "network", "environment"],
 )
 def test_code_in_any_field_of_a_runs_model_needs_trusted(remedy, fields):
     change_models(fields)
