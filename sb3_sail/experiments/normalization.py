@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -33,7 +34,7 @@ class Normalization:
 
     def fits(self, space: spaces.Space) -> bool:
         """Whether the statistics have the shapes of these observations."""
-        parts = space.spaces if isinstance(space, spaces.Dict) else {WHOLE: space}
+        parts = _parts(space)
         return all(key in parts and parts[key].shape == rms.mean.shape for key, rms in self.statistics.items())
 
     def __call__(self, env: VecEnv, training: bool = False) -> VecNormalize:
@@ -50,7 +51,6 @@ class Normalization:
         return wrapped
 
     def save(self, path: Path) -> None:
-        """Write an ``.npz`` file."""
         arrays: dict = {"format_version": FORMAT_VERSION, "clip_obs": self.clip_obs, "epsilon": self.epsilon}
         for key, rms in self.statistics.items():
             arrays |= {f"mean:{key}": rms.mean, f"var:{key}": rms.var, f"count:{key}": rms.count}
@@ -58,7 +58,6 @@ class Normalization:
 
     @classmethod
     def load(cls, path: Path) -> "Normalization":
-        """Read what ``save`` wrote."""
         with reading(path, "normalisation statistics"), np.load(path) as arrays:
             if arrays["format_version"] > FORMAT_VERSION:
                 raise UsageError(f"{path} was written by a newer sb3-sail; upgrade to read it")
@@ -71,15 +70,12 @@ class Normalization:
 
 def start_normalizing(env: VecEnv) -> VecNormalize:
     """Wrap environments in a fresh ``VecNormalize`` for their real-valued observations."""
-    space = env.observation_space
-    if isinstance(space, spaces.Dict):
-        keys = [key for key, part in space.spaces.items() if _is_real_valued(part)]
-        if keys:
-            return VecNormalize(env, norm_reward=False, norm_obs_keys=keys)
-    elif _is_real_valued(space):
-        return VecNormalize(env, norm_reward=False)
-    raise UsageError(f"--normalize needs real-valued observations, and these are {space}")
+    parts = _parts(env.observation_space)
+    keys = [key for key, part in parts.items() if isinstance(part, spaces.Box) and part.dtype.kind == "f"]
+    if not keys:
+        raise UsageError(f"--normalize needs real-valued observations, and these are {env.observation_space}")
+    return VecNormalize(env, norm_reward=False, norm_obs_keys=None if WHOLE in parts else keys)
 
 
-def _is_real_valued(space: spaces.Space) -> bool:
-    return isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating)
+def _parts(space: spaces.Space) -> dict[str, Any]:
+    return space.spaces if isinstance(space, spaces.Dict) else {WHOLE: space}

@@ -81,6 +81,8 @@ class Task:
                 env = import_object(name)(env, **parse_value(arguments or "{}"))
                 if not isinstance(env, gym.Env):
                     raise TypeError(f"a wrapper must return an environment, not {type(env).__name__}")
+                if isinstance(env, gym.wrappers.NormalizeObservation):
+                    raise ValueError("its statistics would not be stored with the run; use --normalize")
         except (gym.error.Error, *MAKING_ERRORS) as error:
             raise UsageError(f"cannot make {making}: {error}") from error
         return env

@@ -164,6 +164,7 @@ def test_training_sets_its_threads_and_puts_them_back(tmp_path, line_demos, thre
         ("--wrapper gymnasium.wrappers.TimeLimit", "max_episode_steps"),
         ("--wrapper gymnasium.wrappers.TimeLimit=3", "under gymnasium.wrappers.TimeLimit"),
         ("--wrapper builtins.id", "must return an environment"),
+        ("--wrapper gymnasium.wrappers.NormalizeObservation", "use --normalize"),
         ("--device abacus", "abacus"),
     ],
 )
