@@ -1,7 +1,9 @@
 """Time and peak memory of ``Demonstrations.load`` on steps of HalfCheetah's size, each format in a fresh process."""
 
 import argparse
+import json
 import multiprocessing
+import pickle
 import tempfile
 import time
 from pathlib import Path
@@ -41,7 +43,58 @@ def write_files(folder: Path, n_steps: int) -> dict[str, int]:
     table = table.assign(episode=table.index // EPISODE_LENGTH, reward=arrays["rewards"], terminated=False)
     table.to_parquet(folder / "table.parquet")
     pyarrow.csv.write_csv(pyarrow.table(table), folder / "table.csv")
-    return {"saved.npz": size, "d4rl.npz": d4rl_size, "d4rl.hdf5": d4rl_size, "table.parquet": size, "table.csv": size}
+    sizes = {"saved.npz": size, "d4rl.npz": d4rl_size, "d4rl.hdf5": d4rl_size, "table.parquet": size, "table.csv": size}
+    return sizes | write_by_episode(folder, d4rl) | write_lerobot(folder, arrays)
+
+
+def write_by_episode(folder: Path, steps: dict) -> dict[str, int]:
+    """The formats that keep each episode's arrays apart."""
+    rows = {key: array.reshape(-1, EPISODE_LENGTH, *array.shape[1:]) for key, array in steps.items()}
+    seen, after, actions, rewards = (rows[key] for key in ("observations", "next_observations", "actions", "rewards"))
+    np.savez(folder / "baselines.npz", obs=seen, acs=actions, rews=rewards)
+    (folder / "iq_learn.pkl").write_bytes(pickle.dumps({key: list(array) for key, array in rows.items()}))
+    with h5py.File(folder / "robomimic.hdf5", "w") as robomimic, h5py.File(folder / "d3rlpy.h5", "w") as d3rlpy:
+        d3rlpy.update(columns=["observations", "actions", "rewards", "terminated"], num_episodes=len(seen))
+        for n in range(len(seen)):
+            common = {"actions": actions[n], "rewards": rewards[n]}
+            demo = {"obs/joints": seen[n], "next_obs/joints": after[n], "dones": rows["terminals"][n]}
+            robomimic.create_group(f"data/demo_{n}").update(common | demo)
+            d3rlpy.update(
+                {f"{key}_{n}": part for key, part in (common | {"observations": seen[n], "terminated": False}).items()}
+            )
+    whole = np.concatenate([seen, after[:, -1:]], axis=1)
+    imitation = {"obs": as_lists(whole), "acts": as_lists(actions), "rews": as_lists(rewards)}
+    pyarrow.parquet.write_table(
+        pyarrow.table(imitation | {"terminal": [False] * len(seen)}), folder / "imitation.parquet"
+    )
+    size = seen.nbytes + actions.nbytes + rewards.nbytes
+    sizes = dict.fromkeys(["baselines.npz", "d3rlpy.h5", "imitation.parquet"], size)
+    return sizes | dict.fromkeys(["robomimic.hdf5", "iq_learn.pkl"], size + after.nbytes)
+
+
+def write_lerobot(folder: Path, steps: dict) -> dict[str, int]:
+    """v2.1 has a file for each episode, and v3.0 few large ones."""
+    columns = {"observation.state": steps["observations"], "action": steps["actions"], "next.reward": steps["rewards"]}
+    size = sum(array.nbytes for array in columns.values())
+    columns["episode_index"], columns["frame_index"] = np.divmod(np.arange(len(steps["actions"])), EPISODE_LENGTH)
+    table = pyarrow.table({name: as_lists(array) for name, array in columns.items()})
+    features = {name: {"dtype": str(array.dtype), "shape": array.shape[1:] or [1]} for name, array in columns.items()}
+    for version, n_rows in (("v2.1", EPISODE_LENGTH), ("v3.0", len(table))):
+        root = folder / f"lerobot_{version}"
+        for name in ("meta", "data"):
+            (root / name).mkdir(parents=True)
+        info = {"codebase_version": version, "total_frames": len(table), "features": features}
+        (root / "meta" / "info.json").write_text(json.dumps(info))
+        for start in range(0, len(table), n_rows):
+            pyarrow.parquet.write_table(table.slice(start, n_rows), root / "data" / f"{start}.parquet")
+    return {"lerobot_v2.1": size, "lerobot_v3.0": size}
+
+
+def as_lists(array: np.ndarray) -> pyarrow.Array:
+    values = pyarrow.array(array.ravel())
+    for length in array.shape[:0:-1]:
+        values = pyarrow.FixedSizeListArray.from_arrays(values, length)
+    return values
 
 
 def memory(field: str) -> int:
@@ -52,7 +105,7 @@ def memory(field: str) -> int:
 
 def measure(path: Path) -> tuple[float, int]:
     resident, start = memory("VmRSS"), time.process_time()
-    Demonstrations.load(path)
+    Demonstrations.load(path, trusted=True)
     return time.process_time() - start, memory("VmHWM") - resident
 
 

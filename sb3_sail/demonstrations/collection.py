@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, overload
 
 from sb3_sail.demonstrations import storage
 from sb3_sail.demonstrations.checks import NO_STEPS, check_episode, make_alike
-from sb3_sail.demonstrations.episode import DemonstrationError, Episode
+from sb3_sail.demonstrations.episode import DemonstrationError, Episode, by_path
 from sb3_sail.demonstrations.flattening import flatten_rows
 from sb3_sail.demonstrations.readers import list_sources, read
 from sb3_sail.demonstrations.readers.options import DEFAULT_MAX_BYTES, ReadOptions
-from sb3_sail.demonstrations.splitting import split_steps
+from sb3_sail.demonstrations.splitting import cut_at, split
 
 if TYPE_CHECKING:
     import gymnasium as gym
@@ -23,15 +23,17 @@ if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv
 
 _IN_MEMORY = "Demonstrations"
+_LONGEST_MESSAGE = 600
 
 
 @contextmanager
 def blaming(name: str) -> Iterator[None]:
-    """Put the name of the source in front of any refusal."""
+    """Put the name of the source in front of any refusal. A long one keeps its start and the remedy at its end."""
     try:
         yield
     except DemonstrationError as error:
-        error.args = (f"{name}: {error}",)
+        text, half = " ".join(str(error).splitlines()), _LONGEST_MESSAGE // 2
+        error.args = (f"{name}: {text if len(text) <= _LONGEST_MESSAGE else f'{text[:half]} ... {text[-half:]}'}",)
         raise
 
 
@@ -75,6 +77,8 @@ class Demonstrations(Sequence[Episode]):
         max_bytes: float = DEFAULT_MAX_BYTES,
         columns: Mapping[str, str | Sequence[str] | None] | None = None,
         flatten: gym.Space | None = None,
+        mask: str | None = None,
+        observation_keys: Sequence[str] | None = None,
     ) -> Demonstrations:
         """
         Read demonstrations in any of the supported layouts.
@@ -87,11 +91,14 @@ class Demonstrations(Sequence[Episode]):
             ``next_observations``, ``actions``, ``episode``, ``step``, ``reward``, ``terminated`` and ``truncated``.
         :param flatten: The observation space of the recording, to flatten the observations
             as ``gymnasium.wrappers.FlattenObservation`` does
+        :param mask: For robomimic, the mask whose episodes to read, such as ``"train"``
+        :param observation_keys: The keys of Dict observations to read, in the order in which they join to a vector
         :raises DemonstrationError: With the file, the cause and the remedy
         """
-        if isinstance(source, Demonstrations) and flatten is None:
+        if isinstance(source, Demonstrations) and flatten is None and mask is None and not observation_keys:
             return source
-        options = ReadOptions(trusted, max_bytes, columns or {})
+        keys = [observation_keys] if isinstance(observation_keys, str) else observation_keys or ()
+        options = ReadOptions(trusted, max_bytes, columns or {}, mask, keys)
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else _IN_MEMORY
         with blaming(name):
             parts = list_sources(source)
@@ -106,6 +113,10 @@ class Demonstrations(Sequence[Episode]):
                     raise DemonstrationError(NO_STEPS)
                 for index, episode in enumerate(found, start=0 if is_file else len(episodes)):
                     place = f"episode {index}"
+                    if keys:
+                        seen = by_path(episode.observations)
+                        chosen = {key: seen[key] for key in options.chosen(seen)}
+                        episode = replace(episode, observations=chosen, ordered=True)
                     if flatten is not None:
                         episode = replace(episode, observations=flatten_rows(flatten, episode.observations, place))
                     check_episode(episode, place)
@@ -133,22 +144,16 @@ class Demonstrations(Sequence[Episode]):
         :param observations: The observation before each step. A lone episode may have one more row, its last.
         :param actions: The action of each step, in the environment's units
         :param rewards: The reward of each step, which serves only to report returns
-        :param next_observations: The observation after each step. Without ``timeouts`` and ``episode_starts``,
-            an episode is also cut off wherever this is not the following row's observation.
+        :param next_observations: The observation after each step. An episode is also cut off wherever this is not
+            the following row's observation.
         :param terminals: True at a step that reached a terminal state
         :param timeouts: True at a step after which the episode was cut off
         :param episode_starts: True at the first step of each episode
         """
+        arrays = {"observations": observations, "next_observations": next_observations, "actions": actions}
+        arrays |= {"rewards": rewards, "terminals": terminals, "timeouts": timeouts, "episode_starts": episode_starts}
         with blaming(_IN_MEMORY):
-            episodes = split_steps(
-                observations,
-                actions,
-                rewards=rewards,
-                next_observations=next_observations,
-                terminals=terminals,
-                timeouts=timeouts,
-                episode_starts=episode_starts,
-            )
+            episodes = split(arrays)
         return cls(episodes)
 
     @classmethod
@@ -188,6 +193,17 @@ class Demonstrations(Sequence[Episode]):
     def without_actions(self) -> Demonstrations:
         """The same episodes, to be imitated by their states alone."""
         return self._of_checked([replace(episode, actions=None) for episode in self], self._places, self._name)
+
+    def split_at(self, time_limit: int | None) -> Demonstrations:
+        """
+        Cut up the episodes of sources that mark no timeouts. Fitting to an environment does this by itself.
+
+        :param time_limit: The number of steps after which the environment resets
+        """
+        episodes = [piece for episode in self for piece in (cut_at(episode, time_limit) if time_limit else [episode])]
+        if len(episodes) == len(self):
+            return self
+        return self._of_checked(episodes, [f"episode {index}" for index in range(len(episodes))], self._name)
 
     @property
     def n_steps(self) -> int:

@@ -23,6 +23,8 @@ class Episode:
     :param rewards: T numbers, or None
     :param terminated: Whether it reached a terminal state, as opposed to being cut off
     :param n_steps: T. Left at 0, it is the number of actions or rewards, or else one less than that of observations.
+    :param unsplit: Whether its source marks no timeouts, so that an environment's time limit must cut it up
+    :param ordered: Whether the keys of its observations are in the order in which they join to a vector
     """
 
     observations: Observations
@@ -30,6 +32,8 @@ class Episode:
     rewards: np.ndarray | None = None
     terminated: bool = False
     n_steps: int = 0
+    unsplit: bool = False
+    ordered: bool = False
 
     def __post_init__(self) -> None:
         observations = as_observations(self.observations)
@@ -43,6 +47,7 @@ class Episode:
             rewards=rewards,
             terminated=bool(self.terminated),
             n_steps=int(n_steps),
+            unsplit=bool(self.unsplit),
         )
 
     def __repr__(self) -> str:
@@ -52,7 +57,7 @@ class Episode:
 def as_rows(values: Any, name: str) -> np.ndarray:
     """A read-only array with one row per step."""
     try:
-        array = np.asarray(values).view()
+        array = np.asarray(_unboxed(values)).view()
     except ValueError as error:
         raise DemonstrationError(
             f"the rows of the {name} differ in shape. Give one row per step, or a list of episodes as dicts of arrays."
@@ -61,6 +66,24 @@ def as_rows(values: Any, name: str) -> np.ndarray:
         raise DemonstrationError(f"the {name} are a single {type(values).__name__}. Give an array with a row per step.")
     array.flags.writeable = False
     return array
+
+
+def _unboxed(values: Any) -> Any:
+    """Arrays of objects, as NumPy and Arrow make of nested lists, as those lists."""
+    if isinstance(values, np.ndarray) and values.dtype == object:
+        values = values.tolist()
+    if isinstance(values, list) and values and isinstance(values[0], np.ndarray) and values[0].dtype == object:
+        return [_unboxed(row) for row in values]
+    return values
+
+
+def shape_of(values: Any) -> tuple[int, ...]:
+    """The shape of arrays or nested lists, judged by their first entries. A dict adds no axis."""
+    if isinstance(values, Mapping):
+        return shape_of(next(iter(values.values()), None))
+    if isinstance(values, list | tuple) or (isinstance(values, np.ndarray) and values.dtype == object and values.ndim):
+        return (len(values), *(shape_of(values[0]) if len(values) else ()))
+    return np.shape(values)
 
 
 def one_per_step(values: Any, name: str) -> np.ndarray:
@@ -73,6 +96,7 @@ def one_per_step(values: Any, name: str) -> np.ndarray:
 
 def as_observations(values: Any, name: str = "observations") -> Any:
     """Read-only arrays, from an array, a dict of arrays, or a list with one dict per step."""
+    values = _unboxed(values)
     if isinstance(values, list | tuple) and values and all(isinstance(row, Mapping) for row in values):
         keys = dict.fromkeys(key for row in values for key in row)
         values = {key: [row[key] for row in values if key in row] for key in keys}
@@ -99,6 +123,21 @@ def named_arrays(observations: Any, name: str = "observations") -> Iterator[tupl
             yield from named_arrays(part, f"{name}[{key!r}]")
     else:
         yield name, observations
+
+
+def by_path(observations: Any) -> dict[str, np.ndarray]:
+    """The arrays of nested dicts, under keys such as ``agent/qpos``. A bare array has no keys."""
+    arrays: dict[str, np.ndarray] = {}
+    for key, part in observations.items() if isinstance(observations, dict) else ():
+        arrays |= {f"{key}/{path}": array for path, array in by_path(part).items()} or {key: part}
+    return arrays
+
+
+def part_of(observations: Any, key: object) -> Any:
+    """What lies under a key, whether nested or named by paths. An empty dict if nothing does."""
+    arrays = by_path(observations)
+    below = {path.removeprefix(f"{key}/"): array for path, array in arrays.items() if path.startswith(f"{key}/")}
+    return arrays.get(str(key), below)
 
 
 def take_rows(observations: Any, rows: Any) -> Any:

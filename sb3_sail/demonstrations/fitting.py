@@ -12,6 +12,7 @@ from sb3_sail.demonstrations.collection import Demonstrations, blaming
 from sb3_sail.demonstrations.conforming import WRONG_ENVIRONMENT, conform
 from sb3_sail.demonstrations.episode import DemonstrationError, Observations, count_rows, map_arrays, row_shapes
 from sb3_sail.demonstrations.frames import Frames
+from sb3_sail.demonstrations.matching import match_keys
 from sb3_sail.demonstrations.wrappers import peel, stages_of, to_raw_layout
 
 
@@ -28,6 +29,8 @@ class FittedDemonstrations:
     """
 
     def __init__(self, demonstrations: Demonstrations, env: VecEnv):
+        self.time_limit = time_limit_of(env)
+        demonstrations = demonstrations.split_at(self.time_limit)
         with blaming(demonstrations._name):
             self._frames = _fit_observations(demonstrations, env)
             self.actions = _fit_actions(demonstrations, env.action_space)
@@ -40,7 +43,6 @@ class FittedDemonstrations:
         self.episode_starts[stops - lengths] = True
         self.terminals = np.zeros(self.n_steps, dtype=bool)
         self.terminals[stops - 1] = [episode.terminated for episode in demonstrations]
-        self.time_limit = _time_limit(env)
         self.terminals[stops[lengths == self.time_limit] - 1] = False
 
         self._frame_before = np.arange(self.n_steps) + np.repeat((frame_stops - n_frames) - (stops - lengths), lengths)
@@ -48,19 +50,11 @@ class FittedDemonstrations:
         self._frame_after[stops - 1] = frame_stops - 1
 
     def observations(self, rows: np.ndarray) -> Observations:
-        """
-        The observation before each step.
-
-        :param rows: Step numbers
-        """
+        """The observation before each of those steps."""
         return self._sample(self._frame_before[rows])
 
     def next_observations(self, rows: np.ndarray) -> Observations:
-        """
-        The observation after each step. Where an episode's last one was not stored, the last known one.
-
-        :param rows: Step numbers
-        """
+        """The observation after each of those steps. Where an episode's last was not stored, the last known one."""
         return self._sample(self._frame_after[rows])
 
     def fit_normalizers(self) -> None:
@@ -72,27 +66,34 @@ class FittedDemonstrations:
 
 
 def _fit_observations(demonstrations: Demonstrations, env: VecEnv) -> Frames | dict[str, Frames]:
-    space = peel(env)[0].observation_space
-    given = demonstrations[0].observations
+    raw_env = peel(env)[0]
+    space = raw_env.observation_space
+    # Nothing says which keys an unknown wrapper took.
+    match = (lambda seen: seen) if isinstance(raw_env, VecEnvWrapper) else match_keys(demonstrations, space)
+    seen = [
+        (match(episode.observations), place)
+        for episode, place in zip(demonstrations, demonstrations._places, strict=True)
+    ]
+    given = seen[0][0]
     if not isinstance(space, spaces.Dict):
         if isinstance(given, dict):
-            raise _mismatch("observations", row_shapes(given), space.shape, env, f"To flatten them: {HOW_TO_FLATTEN}")
-        return _fit_frames(demonstrations, env, space, None)
+            remedy = f"Choose keys with Demonstrations.load(source, observation_keys=[...]). Or: {HOW_TO_FLATTEN}"
+            raise _mismatch("observations", row_shapes(given), space.shape, env, remedy)
+        return _fit_frames(seen, env, space, None)
 
     shapes = {key: part.shape for key, part in space.items()}
     if not isinstance(given, dict):
         raise _mismatch("observations", row_shapes(given), shapes, env, "Give them as a dict with those keys.")
     if missing := [key for key in shapes if key not in given]:
         raise _mismatch("observations", row_shapes(given), shapes, env, f"Add the missing keys {missing}.")
-    return {key: _fit_frames(demonstrations, env, part, key) for key, part in space.items()}
+    return {key: _fit_frames(seen, env, part, key) for key, part in space.items()}
 
 
-def _fit_frames(demonstrations: Demonstrations, env: VecEnv, space: spaces.Space, key: str | None) -> Frames:
+def _fit_frames(seen: list[tuple[Any, str]], env: VecEnv, space: spaces.Space, key: str | None) -> Frames:
     name = "observations" if key is None else f"observations[{key!r}]"
     stages = stages_of(peel(env)[1], key)
     episodes = []
-    for episode, place in zip(demonstrations, demonstrations._places, strict=True):
-        given: Any = episode.observations
+    for given, place in seen:
         rows = given if key is None else given[key]
         raw = rows if space.shape is None else to_raw_layout(rows, space.shape, stages)
         if raw is None:
@@ -129,10 +130,12 @@ def _fit_actions(demonstrations: Demonstrations, space: spaces.Space) -> np.ndar
             stacklevel=3,
         )
         np.clip(actions, space.low, space.high, out=actions)
+    if len(actions) > 1 and (actions == actions[0]).all():
+        warnings.warn("The demonstrated actions never change. Check that the expert's were recorded.", stacklevel=3)
     return actions
 
 
-def _time_limit(env: VecEnv) -> int | None:
+def time_limit_of(env: VecEnv) -> int | None:
     # TimeLimit's own attribute: an environment that is not registered has no `spec` to ask.
     try:
         return env.get_attr("_max_episode_steps", 0)[0] if env.has_attr("_max_episode_steps") else None

@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_sail.demonstrations.conforming import conform
-from sb3_sail.demonstrations.episode import DemonstrationError
+from sb3_sail.demonstrations.episode import DemonstrationError, part_of
 
 
 def flatten_rows(space: spaces.Space, observations: Any, place: str, name: str = "observations") -> np.ndarray:
@@ -16,11 +16,11 @@ def flatten_rows(space: spaces.Space, observations: Any, place: str, name: str =
         parts = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
         columns = []
         for key, part in parts:
-            if str(key) not in found:
+            if isinstance(below := part_of(observations, key), dict) and not below:
                 raise DemonstrationError(
                     f"the {name} have the keys {found}, but not {key!r}. Give flatten the space of the recording."
                 )
-            columns.append(flatten_rows(part, observations[str(key)], place, f"{name}[{key!r}]"))
+            columns.append(flatten_rows(part, below, place, f"{name}[{key!r}]"))
         if len({len(column) for column in columns}) > 1:
             raise DemonstrationError(f"the parts of the {name} of {place} differ in length. Give each the same rows.")
         return np.concatenate(columns, axis=1)

@@ -15,11 +15,7 @@ _FITTED_COUNT = 1e9
 
 
 class Frames:
-    """
-    :param episodes: Each episode's raw observations. Frames are numbered through all of them.
-    :param dtype: The type of the environment's raw observations
-    :param stages: What the wrappers do to them, from the inside out
-    """
+    """Each episode's raw observations, numbered through all of them. ``stages`` run from the inside out."""
 
     def __init__(self, episodes: list[np.ndarray], dtype: DTypeLike, stages: Sequence[Transpose | Normalize | Stack]):
         self._dtype = dtype

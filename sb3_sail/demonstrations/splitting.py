@@ -1,9 +1,11 @@
-"""From arrays with one row per step to episodes."""
+"""The one splitter: from arrays, named by their roles in the vocabulary, to episodes."""
 
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
 import numpy as np
 
+from sb3_sail.demonstrations import boundaries
 from sb3_sail.demonstrations.episode import (
     DemonstrationError,
     Episode,
@@ -13,116 +15,116 @@ from sb3_sail.demonstrations.episode import (
     map_arrays,
     named_arrays,
     one_per_step,
+    shape_of,
     take_rows,
 )
+from sb3_sail.demonstrations.episode_rows import episode_rows
+from sb3_sail.demonstrations.vocabulary import FLAGS
 
-_ROWS_COMPARED_AT_ONCE = 1024
+# What the arrays hold: any number of episodes, exactly one, or one unless they clearly show more, as a dict in a list.
+Extent = Literal["any", "one", "likely one"]
 
 
-def split_steps(
-    observations: Any,
-    actions: Any = None,
-    *,
-    rewards: Any = None,
-    next_observations: Any = None,
-    terminals: Any = None,
-    timeouts: Any = None,
-    episode_starts: Any = None,
+def split(
+    given: Mapping[str, Any], extent: Extent = "any", place: Callable[[int], str] = "row {} (counted from 0)".format
 ) -> list[Episode]:
-    """Cut rows of steps into episodes. The arguments are those of ``Demonstrations.from_arrays``."""
-    observations = as_observations(observations)
-    flags = {"terminals": terminals, "timeouts": timeouts, "episode_starts": episode_starts}
-    steps = {name: as_flags(values, name) for name, values in flags.items() if values is not None}
-    if next_observations is not None:
-        next_observations = as_observations(next_observations, "next_observations")
-        _check_same_shapes(observations, next_observations)
-    if actions is not None:
-        steps = {"actions": as_rows(actions, "actions"), **steps}
-    if rewards is not None:
-        steps["rewards"] = one_per_step(rewards, "rewards")
+    """Cut arrays into episodes. ``place`` says what a message calls a row."""
+    arrays = {role: values for role, values in given.items() if values is not None}
+    if extent != "one" and (rows := episode_rows(arrays)) is not None:
+        return [episode for row in rows for episode in split(row, "one")]
 
+    observations = as_observations(arrays.get("observations"))
+    steps = _per_step(arrays, extent)
+    # An episode may say with one value how it ended.
+    ending = {role: bool(arrays[role]) for role in FLAGS if role in arrays and role not in steps}
+    extent = "likely one" if ending and extent == "any" else extent
+    after = _next_observations(arrays, observations)
     n_rows = count_rows(observations)
-    n_steps = len(next(iter(steps.values()), range(n_rows)))
-    if n_rows == n_steps + 1 and next_observations is None and not _marked_ends(steps, n_steps)[:-1].any():
-        # A lone episode may bring its last observation as one more row.
-        terminated = "terminals" in steps and any(steps["terminals"][-1:])
-        return [Episode(observations, steps.get("actions"), steps.get("rewards"), terminated, n_steps)]
-    _check_lengths(n_rows, dict(named_arrays(observations)) | steps)
-    if n_rows == 0:
+    n_steps = len(next(iter(steps.values()), range(n_rows - (extent != "any" and after is None))))
+    has_last = n_rows == n_steps + 1 and after is None
+    _check_lengths(n_rows, has_last, dict(named_arrays(observations)), steps)
+    if n_steps == 0:
         return []
+    steps |= {role: (np.arange(n_steps) == n_steps - 1) & value for role, value in ending.items()}
+    terminals, timeouts = _merged_flags(steps, n_steps)
 
-    ends = _marked_ends(steps, n_steps)
-    if next_observations is not None and timeouts is None and episode_starts is None:
-        ends |= find_jumps(observations, next_observations)
-    ends[-1] = True
+    if extent == "one" or (has_last and extent != "any"):
+        ends, unsplit = np.arange(n_steps) == n_steps - 1, False
+    else:
+        ends, unsplit = boundaries.find_ends(observations, after, steps, terminals, timeouts, extent != "any", place)
+    if has_last and ends[:-1].any():
+        _check_lengths(n_rows, False, {}, steps)
+
+    closing = np.zeros_like(ends) if has_last else boundaries.closing_rows(steps, ends)
+    if extent == "any" and not (has_last or closing.any()):
+        closing = boundaries.autoreset_rows(observations, after, steps.get("rewards"), terminals | timeouts)
+        ends = (ends | closing) & ~np.roll(closing, -1)
+    if "episode" in steps:
+        boundaries.check_flags(observations, terminals | timeouts, ends | np.roll(closing, -1), place)
+
+    episodes = []
     stops = (np.flatnonzero(ends) + 1).tolist()
-    return [
-        _episode(observations, next_observations, steps, start, stop)
-        for start, stop in zip([0, *stops[:-1]], stops, strict=True)
-    ]
+    for start, stop in zip([0, *stops[:-1]], stops, strict=True):
+        seen = take_rows(observations, slice(start, stop + has_last))
+        taken = slice(start, stop - int(closing[stop - 1]))
+        if after is not None and not closing[stop - 1]:
+            seen = map_arrays(lambda *parts: np.concatenate(parts), seen, take_rows(after, slice(stop - 1, stop)))
+        actions, rewards = (steps[role][taken] if role in steps else None for role in ("actions", "rewards"))
+        terminated = any(terminals[taken.stop - 1 : stop])
+        episodes.append(Episode(seen, actions, rewards, terminated, taken.stop - start, unsplit and not has_last))
+    return episodes
 
 
-def as_flags(values: Any, name: str) -> np.ndarray:
-    """Booleans, from booleans or from zeros and ones of any type."""
-    array = one_per_step(values, name)
-    wrong = np.flatnonzero((array != 0) & (array != 1))
-    if len(wrong):
-        raise DemonstrationError(f"the {name} hold {array[wrong[0]]} in row {wrong[0]}. Give booleans, or 0 and 1.")
-    return array.astype(bool)
+def cut_at(episode: Episode, time_limit: int) -> list[Episode]:
+    """The episodes that a time limit made of steps in which nothing marks its resets."""
+    if not episode.unsplit or episode.n_steps <= time_limit:
+        return [episode]
+    pieces = []
+    for start in range(0, episode.n_steps, time_limit):
+        rows, is_last = slice(start, start + time_limit), start + time_limit >= episode.n_steps
+        actions, rewards = (None if array is None else array[rows] for array in (episode.actions, episode.rewards))
+        seen = take_rows(episode.observations, slice(start, None) if is_last else rows)
+        n_steps = min(time_limit, episode.n_steps - start)
+        pieces.append(Episode(seen, actions, rewards, episode.terminated and is_last, n_steps, False, episode.ordered))
+    return pieces
 
 
-def find_jumps(observations: Any, next_observations: Any) -> np.ndarray:
-    """True at each step whose next observation is not the following row's observation."""
-    jumps = np.zeros(count_rows(observations), dtype=bool)
-
-    def compare(before: np.ndarray, after: np.ndarray) -> None:
-        if before.dtype.kind not in "biuf" or after.dtype.kind not in "biuf":
-            return  # Refused later, with the other checks.
-        for start in range(0, len(jumps) - 1, _ROWS_COMPARED_AT_ONCE):
-            rows = slice(start, min(start + _ROWS_COMPARED_AT_ONCE, len(jumps) - 1))
-            pair = before[1:][rows], after[rows]
-            same = np.isclose(*pair, atol=1e-6) if before.dtype.kind == "f" else np.equal(*pair)
-            jumps[rows] |= ~same.reshape(len(same), -1).all(axis=1)
-
-    map_arrays(compare, observations, next_observations)
-    return jumps
+def _per_step(arrays: Mapping[str, Any], extent: Extent) -> dict[str, np.ndarray]:
+    steps = {"actions": as_rows(arrays["actions"], "actions")} if "actions" in arrays else {}
+    for role in (*FLAGS, "rewards", *(() if extent == "one" else ("episode", "step", "episode_ends"))):
+        if role in arrays and (role == "rewards" or shape_of(arrays[role])):
+            steps[role] = one_per_step(arrays[role], role)
+    for role in steps.keys() & {*FLAGS, "episode_ends"}:
+        if len(wrong := np.flatnonzero((steps[role] != 0) & (steps[role] != 1))):
+            value = steps[role][wrong[0]]
+            raise DemonstrationError(f"the {role} hold {value} in row {wrong[0]}. Give booleans, or 0 and 1.")
+        steps[role] = steps[role].astype(bool)
+    return steps
 
 
-def _marked_ends(steps: dict[str, np.ndarray], n_steps: int) -> np.ndarray:
-    ends = np.zeros(n_steps, dtype=bool)
-    for name, array in steps.items():
-        if len(array) != n_steps:
-            raise DemonstrationError(
-                f"there are {n_steps} {next(iter(steps))} against {len(array)} {name}. Give one of each per step."
-            )
-        if name in ("terminals", "timeouts"):
-            ends |= array
-        elif name == "episode_starts":
-            ends[:-1] |= array[1:]
-    return ends
+def _next_observations(arrays: Mapping[str, Any], observations: Any) -> Any:
+    if "next_observations" not in arrays:
+        return None
+    after = as_observations(arrays["next_observations"], "next_observations")
+    shapes = [map_arrays(np.shape, part) for part in (observations, after)]
+    if shapes[0] != shapes[1]:
+        raise DemonstrationError(
+            f"the observations have shape {shapes[0]} and the next_observations {shapes[1]}. Give one of each per step."
+        )
+    return after
 
 
-def _check_lengths(n_rows: int, arrays: dict[str, np.ndarray]) -> None:
-    for name, array in arrays.items():
-        if len(array) != n_rows:
+def _check_lengths(n_rows: int, has_last: bool, seen: dict[str, np.ndarray], steps: dict[str, np.ndarray]) -> None:
+    for name, array in (seen | steps).items():
+        if len(array) != n_rows - (has_last and name in steps):
             raise DemonstrationError(
                 f"there are {n_rows} observations against {len(array)} {name}. Give one of each per step; "
                 "the last observations of episodes belong in next_observations."
             )
 
 
-def _check_same_shapes(observations: Any, next_observations: Any) -> None:
-    before, after = (map_arrays(np.shape, part) for part in (observations, next_observations))
-    if before != after:
-        raise DemonstrationError(
-            f"the observations have shape {before} and the next_observations {after}. Give one of each per step."
-        )
-
-
-def _episode(observations: Any, next_observations: Any, steps: dict[str, np.ndarray], start: int, stop: int) -> Episode:
-    seen = take_rows(observations, slice(start, stop))
-    if next_observations is not None:
-        seen = map_arrays(lambda rows, after: np.concatenate([rows, after[stop - 1 : stop]]), seen, next_observations)
-    actions, rewards = (steps[name][start:stop] if name in steps else None for name in ("actions", "rewards"))
-    terminated = "terminals" in steps and steps["terminals"][stop - 1]
-    return Episode(seen, actions, rewards, terminated, stop - start)
+def _merged_flags(steps: dict[str, np.ndarray], n_steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """Terminals and timeouts. ``dones`` is set for both, so it means whichever the other flags leave."""
+    timeouts, dones = (steps.get(role, np.zeros(n_steps, dtype=bool)) for role in ("timeouts", "dones"))
+    terminals = steps.get("terminals", dones & ~timeouts)
+    return terminals, timeouts | (dones & ~terminals)

@@ -12,6 +12,8 @@ from sb3_sail.demonstrations.episode import DemonstrationError, Episode, count_r
 
 VERSION_KEY = "sb3_sail_format"
 VERSION = 1
+# Fields of an episode that a file may lack.
+_OPTIONAL = ("unsplit", "ordered")
 
 
 def write(episodes: Sequence[Episode], path: Path) -> None:
@@ -37,6 +39,7 @@ def _pack(episodes: Sequence[Episode]) -> dict[str, Any]:
         "n_observations": [count_rows(episode.observations) for episode in episodes],
         "terminated": [episode.terminated for episode in episodes],
         "has_rewards": [episode.rewards is not None for episode in episodes],
+        **{name: [getattr(episode, name) for episode in episodes] for name in _OPTIONAL},
     }
     observations = map_arrays(lambda *parts: np.concatenate(parts), *(episode.observations for episode in episodes))
     if isinstance(observations, dict):
@@ -65,7 +68,7 @@ def unpack(arrays: Mapping[str, np.ndarray]) -> list[Episode]:
         observations = arrays["observations"]
     actions, rewards = arrays.get("actions"), arrays.get("rewards")
 
-    episodes = []
+    episodes: list[Episode] = []
     row = step = reward = 0
     columns = (arrays[name].tolist() for name in ("n_steps", "n_observations", "terminated", "has_rewards"))
     for n_steps, n_observations, terminated, has_rewards in zip(*columns, strict=True):
@@ -76,6 +79,7 @@ def unpack(arrays: Mapping[str, np.ndarray]) -> list[Episode]:
                 rewards[reward : reward + n_steps] if rewards is not None and has_rewards else None,
                 terminated,
                 n_steps,
+                *(name in arrays and bool(arrays[name][len(episodes)]) for name in _OPTIONAL),
             )
         )
         row, step, reward = row + n_observations, step + n_steps, reward + n_steps * has_rewards

@@ -190,6 +190,32 @@ def test_a_terminal_flag_at_the_time_limit_is_a_cut_off():
     assert np.flatnonzero(FittedDemonstrations(record_bare(vector()), env).terminals).tolist() == [2, 11]
 
 
+def test_steps_without_timeouts_are_cut_at_the_time_limit_even_after_saving(tmp_path):
+    env = DummyVecEnv([lambda: gym.wrappers.TimeLimit(Noise(vector(1)), 4)])
+    rows = np.arange(13.0)
+    Demonstrations.from_arrays(rows, terminals=rows == 5).save(tmp_path / "a.npz")
+    fitted = FittedDemonstrations(Demonstrations.load(tmp_path / "a.npz"), env)
+    assert np.flatnonzero(fitted.episode_starts).tolist() == [0, 4, 6, 10]
+    assert np.flatnonzero(fitted.terminals).tolist() == [5]
+    assert fitted.next_observations(np.array([2, 3, 4])).ravel().tolist() == [3, 3, 5]
+    for whole in ([{"obs": rows, "rewards": rows}], {"obs": rows, "episode": rows * 0}):
+        assert FittedDemonstrations(Demonstrations.load(whole), env).episode_starts.sum() == 1
+
+
+def test_keys_are_joined_in_the_order_that_is_given_or_that_the_bounds_leave(tmp_path):
+    source = {"obs": {"a": np.full((2, 1), 4.0), "b": np.full((2, 2), 0.5), "camera": np.zeros((2, 4, 4, 3))}}
+    Demonstrations.load(source, observation_keys=["b", "a"]).save(tmp_path / "a.npz")
+    narrow = spaces.Box(0, np.array([1, 1, 5], np.float32))
+    for given, space in ((tmp_path / "a.npz", vector()), (source, narrow)):
+        fitted = FittedDemonstrations(Demonstrations.load(given), bare(space))
+        assert fitted.observations(np.arange(1)).tolist() == [[0.5, 0.5, 4]]
+
+
+def test_actions_that_never_change_get_a_warning():
+    with pytest.warns(UserWarning, match="actions never change"):
+        fit_actions([1, 1], spaces.Discrete(3))
+
+
 def test_normalizers_take_the_statistics_of_the_demonstrations_and_keep_them():
     rng = np.random.default_rng(0)
     rows = np.stack([rng.normal(50, 3, 200), rng.normal(0, 1e-4, 200), np.full(200, 0.1)], axis=1).astype(np.float32)
@@ -276,7 +302,8 @@ def test_actions_that_do_not_fit_are_refused(space, actions, message):
     ("space", "observations", "message"),
     [
         (vector(), np.zeros((2, 4)), r"expert.npz: .*\(4,\).*\(3,\)"),
-        (vector(), {"joints": np.zeros((2, 3))}, "FlattenObservation"),
+        (vector(), {"joints": np.zeros((2, 4))}, "FlattenObservation"),
+        (vector(), {"a": np.zeros((2, 1)), "b": np.zeros((2, 2))}, "in which order.*observation_keys"),
         (SPACES["dict"](), np.zeros((2, 3)), "as a dict"),
         (SPACES["dict"](), {"joints": np.zeros((2, 3))}, r"missing keys \['camera'\]"),
         (image(), np.full((2, 20, 24, 3), 0.5), "0 to 255"),

@@ -1,5 +1,6 @@
 import json
 import pickle
+import shutil
 import sys
 import zipfile
 from pathlib import Path
@@ -10,6 +11,7 @@ import minari
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
@@ -106,10 +108,54 @@ def imitation_arrow(folder):
         )
         with pa.ipc.new_stream(folder / f"data-0000{shard}-of-00002.arrow", table.schema) as stream:
             stream.write_table(table)
+    shutil.copy(folder / "data-00000-of-00002.arrow", folder / "cache-0123.arrow")
     return folder
 
 
-def write_minari(folder, episodes=EPISODES, space=OBSERVATION_SPACE, data_format="hdf5"):
+def imitation_parquet(folder):
+    shards = sorted(imitation_arrow(folder).glob("data-*"))
+    pq.write_table(pa.concat_tables(pa.ipc.open_stream(path).read_all() for path in shards), folder / "a.parquet")
+    return folder / "a.parquet"
+
+
+def imitation_data_frame(folder):
+    return pd.read_parquet(imitation_parquet(folder))
+
+
+def minari_bare_file(folder):
+    return write_minari(folder) / "data" / "main_data.hdf5"
+
+
+def d3rlpy_1(folder):
+    with h5py.File(folder / "a.h5", "w") as file:
+        file.update({key: array for key, array in STEPS.items() if key != "timeouts"})
+        file.update(episode_terminals=np.float32(STEPS["terminals"] | STEPS["timeouts"]), version="1.0")
+    return folder / "a.h5"
+
+
+def d3rlpy_2(folder):
+    with h5py.File(folder / "a.h5", "w") as file:
+        file.update(columns=["observations", "actions", "rewards", "terminated"], num_episodes=4, version="2.1")
+        for index, e in enumerate(EPISODES):
+            arrays = {"observations": e.observations, "actions": e.actions, "rewards": e.rewards[:, None]}
+            file.update({f"{key}_{index}": array for key, array in (arrays | {"terminated": e.terminated}).items()})
+    return folder / "a.h5"
+
+
+def iq_learn(folder):
+    arrays = {
+        "states": [tuple(e.observations[:-1]) for e in EPISODES],
+        "next_states": [tuple(e.observations[1:]) for e in EPISODES],
+        "actions": [tuple(e.actions) for e in EPISODES],
+        "rewards": [tuple(e.rewards) for e in EPISODES],
+        "dones": [tuple(ends(e, e.terminated)) for e in EPISODES],
+        "lengths": [e.n_steps for e in EPISODES],
+    }
+    np.save(folder / "a.npy", arrays)
+    return arrays
+
+
+def write_minari(folder, episodes=EPISODES, space=OBSERVATION_SPACE, data_format="hdf5", **arguments):
     buffers = [
         EpisodeBuffer(
             observations=e.observations,
@@ -121,7 +167,7 @@ def write_minari(folder, episodes=EPISODES, space=OBSERVATION_SPACE, data_format
         for e in episodes
     ]
     minari.create_dataset_from_buffers(
-        "tests/a-v0", buffers, observation_space=space, action_space=ACTION_SPACE, data_format=data_format
+        "tests/a-v0", buffers, observation_space=space, action_space=ACTION_SPACE, data_format=data_format, **arguments
     )
     return folder / "minari" / "tests" / "a-v0"
 
@@ -202,7 +248,9 @@ def minari_home(tmp_path, monkeypatch):
 
 
 FILES = [d4rl_npz, d4rl_hdf5, imitation_npz, imitation_arrow, write_minari, minari_arrow, parquet, folder_of_files]
+FILES += [imitation_parquet, minari_bare_file, d3rlpy_1, d3rlpy_2]
 OTHERS = [minari_id, minari_object, mixed_list, trajectories, transitions, dicts, dicts_with_flags, replay_buffer]
+OTHERS += [imitation_data_frame, iq_learn]
 
 
 @pytest.mark.parametrize("write", FILES + OTHERS)
@@ -242,11 +290,47 @@ def test_a_replay_buffer_keeps_environments_and_resets_apart():
 
 
 @pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
-def test_minari_dict_observations_with_jpeg_images(data_format, tmp_path):
+def test_minari_images_are_read_only_if_exact(data_format, tmp_path):
     space = spaces.Dict(camera=spaces.Box(0, 255, (32, 32, 3), np.uint8), joints=OBSERVATION_SPACE)
     camera = np.ones((4, 32, 32, 3), np.uint8) * np.arange(0, 200, 50, dtype=np.uint8)[:, None, None, None]
     episodes = [Episode({"camera": camera, "joints": e.observations}, e.actions, e.rewards) for e in EPISODES[:1]]
-    assert_episodes(Demonstrations.load(write_minari(tmp_path, episodes, space, data_format)), episodes)
+    path = write_minari(tmp_path, episodes, space, data_format)
+    with pytest.raises(DemonstrationError, match=r"JPEG.*jpeg_encoding=False"):
+        Demonstrations.load(path)
+    assert list(Demonstrations.load(path, observation_keys=["joints"])[0].observations) == ["joints"]
+    assert_episodes(Demonstrations.load(list(minari.load_dataset("tests/a-v0").iterate_episodes())), episodes)
+    shutil.rmtree(path)
+    exact = write_minari(tmp_path, episodes, space, data_format, jpeg_encoding=False)
+    assert_episodes(Demonstrations.load(exact), episodes)
+
+
+def test_minari_episodes_longer_than_an_arrow_batch(tmp_path):
+    long = Episode(RNG.random((33001, 11), np.float32), RNG.random((33000, 2), np.float32), np.ones(33000), True)
+    episodes = [long, EPISODES[0]]
+    assert_episodes(Demonstrations.load(write_minari(tmp_path, episodes, data_format="arrow")), episodes)
+
+
+def test_a_replay_buffer_of_unscaled_actions():
+    def filled(space, actions):
+        buffer = ReplayBuffer(50, spaces.Box(0, 99), space, "cpu")
+        for step, action in enumerate(actions):
+            buffer.add(step, step + 1, np.array([action]), 0, 0, [{}])
+        return buffer
+
+    actions = np.linspace(-2, 2, 40)
+    loaded = Demonstrations.load(filled(spaces.Box(-2, 2), actions))
+    np.testing.assert_allclose(loaded[0].actions[:, 0], actions, rtol=1e-6)
+    with pytest.raises(DemonstrationError, match="never have been scaled"):
+        Demonstrations.load(filled(spaces.Box(-0.5, 0.5), actions / 5))
+
+
+def test_a_readers_own_failure_is_not_called_damage_and_refusals_are_short(tmp_path, monkeypatch):
+    with pytest.raises(DemonstrationError, match=r"key0.*from_arrays") as caught:
+        Demonstrations.load({f"key{number}": [0] for number in range(2000)})
+    assert len(str(caught.value)) < 700
+    monkeypatch.setattr(readers.hdf5, "split", lambda *_: [][0])
+    with pytest.raises(DemonstrationError, match=r"reader failed on it \(IndexError"):
+        Demonstrations.load(d4rl_hdf5(tmp_path))
 
 
 def test_a_nested_dict_is_refused_until_it_is_flattened(tmp_path):
@@ -282,7 +366,8 @@ def test_minari_makes_no_environment_unless_trusted(tmp_path):
 def test_nothing_is_unpickled_unless_trusted(tmp_path):
     (tmp_path / "a.pkl").write_bytes(pickle.dumps(Touch(tmp_path / "unpickled")))
     np.savez(tmp_path / "a.npz", observations=np.array([Touch(tmp_path / "unpickled")]))
-    for name in ("a.pkl", "a.npz"):
+    np.save(tmp_path / "a.npy", {"observations": Touch(tmp_path / "unpickled")})
+    for name in ("a.pkl", "a.npz", "a.npy"):
         with pytest.raises(DemonstrationError, match=f"{name}: .*pickle.*trusted=True"):
             Demonstrations.load(tmp_path / name)
     assert not (tmp_path / "unpickled").exists()
@@ -290,6 +375,8 @@ def test_nothing_is_unpickled_unless_trusted(tmp_path):
 
 def test_trusted_pickles_are_read(tmp_path):
     assert_episodes(Demonstrations.load(pickled_buffer(tmp_path), trusted=True))
+    iq_learn(tmp_path)
+    assert_episodes(Demonstrations.load(tmp_path / "a.npy", trusted=True))
     ragged = {
         key: np.array([getattr(e, key) for e in EPISODES], object) for key in ("observations", "actions", "rewards")
     }

@@ -48,6 +48,10 @@ AS_SAVED = {
     "empty last column": CLEAN.replace("\n", ",\n"),
     "flags as numbers": CLEAN.replace("False", "").replace("True", "1"),
     "named episodes": CLEAN.replace("\n0,", "\nsecond,").replace("\n1,", "\nfirst,"),
+    "episodes 1.1 and 1.10": CLEAN.replace("\n0,", "\n1.1,").replace("\n1,", "\n1.10,"),
+    "other names": CLEAN.replace("episode", "episode_index").replace("terminated", "dones").replace("action", "acts"),
+    "a flag that stays on": CLEAN.replace("-1.0,False", "-1.0,True"),
+    "a comma in a note": CLEAN.replace(",", ";").replace("\n", ";well, yes\n"),
     "no episode column": "".join(line.partition(",")[2] for line in CLEAN.splitlines(keepends=True)),
     "index column": pd.read_csv(io.StringIO(CLEAN)).to_csv(),
 }
@@ -63,6 +67,17 @@ def test_parquet_and_data_frames_with_the_episode_as_index(tmp_path):
     frame.to_parquet(tmp_path / "a.parquet")
     for source in (frame, tmp_path / "a.parquet"):
         assert contents(Demonstrations.load(source)) == [(*parts[:3], False) for parts in EXPECTED]
+
+
+def test_points_beside_a_late_decimal_comma_separate_thousands(load):
+    (episode,) = load("obs_0;action\n" + "1;0\n" * 60 + "1.250,5;0\n1.000.000;0\n")
+    assert episode.observations[-3:, 0].tolist() == [1, 1250.5, 1e6]
+
+
+def test_a_cell_may_hold_a_matrix(tmp_path):
+    actions = np.arange(12.0).reshape(3, 4, 1)
+    pd.DataFrame({"obs": [[0.0, 1.0]] * 3, "action": actions.tolist()}).to_parquet(tmp_path / "a.parquet")
+    np.testing.assert_array_equal(Demonstrations.load(tmp_path / "a.parquet")[0].actions, actions[..., 0])
 
 
 def test_columns_sort_by_number(load):
@@ -93,7 +108,7 @@ REFUSED = {
     "line 3 has a blank or NaN in column 'obs_1'": CLEAN.replace("2.25", ""),
     "line 2 has a blank or NaN in column 'action_0'": CLEAN.replace("1.25,1", "1.25,"),
     "line 3 has 'maybe' in column 'terminated'": CLEAN.replace("True", "maybe"),
-    "line 2 is marked as an end": CLEAN.replace("False", "True"),
+    "line 2 is marked as an end": CLEAN.replace("True", "no").replace("False", "True"),
     "line 4 has no episode": CLEAN.replace("\n1,", "\n,"),
     "line 5 goes back to an earlier episode": CLEAN + "0,1,1,1,1,False\n",
     "line 3 has a step that does not follow": CLEAN.replace("reward", "step"),
@@ -101,6 +116,7 @@ REFUSED = {
     "does not match the header.*line 2": CLEAN.replace(".", ","),
     "does not match the header.*line 4": CLEAN.replace("3.25", "3,25"),
     "same decimal mark": CLEAN.replace(",", ";").replace("2.25", "2,250"),
+    "line 3 has '1.250'.*thousands": AS_SAVED["decimal commas"].replace("1,5", "1.250").replace("0,5", "3"),
     "repeat or a gap": CLEAN.replace("obs_1", "OBS_0"),
     r"\['obs_0', 'obs_2'\]": CLEAN.replace("obs_1", "obs_2"),
     "found the columns .*'x_0'.* expected .*obs_0": CLEAN.replace("obs", "x"),

@@ -1,28 +1,37 @@
-"""One reader per format, and the choice between them. A reader only turns its format into episodes."""
+"""One reader per format, and the choice between them. A reader only finds its format's arrays for the splitter."""
 
 import os
-import re
+import pickle
 import sys
+import zipfile
+import zlib
 from collections.abc import Callable, Iterable, Mapping
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sb3_sail.demonstrations.episode import DemonstrationError, Episode
+from sb3_sail.demonstrations.readers.arrow import imitation_files, is_imitation_folder, read_arrow
 from sb3_sail.demonstrations.readers.hdf5 import read_hdf5
-from sb3_sail.demonstrations.readers.imitation import is_imitation_folder, read_arrow, read_trajectory
+from sb3_sail.demonstrations.readers.lerobot import is_lerobot_folder, read_lerobot
 from sb3_sail.demonstrations.readers.minari import is_minari_folder, is_minari_id, read_minari, read_minari_dataset
-from sb3_sail.demonstrations.readers.named_arrays import read_dict
-from sb3_sail.demonstrations.readers.npz import read_npz
-from sb3_sail.demonstrations.readers.options import ReadOptions
-from sb3_sail.demonstrations.readers.pickles import unpickle
+from sb3_sail.demonstrations.readers.numpy_files import load_npy, read_npz
+from sb3_sail.demonstrations.readers.options import ReadOptions, damaged
 from sb3_sail.demonstrations.readers.replay_buffer import read_replay_buffer
 from sb3_sail.demonstrations.readers.table_files import read_csv, read_data_frame, read_parquet
+from sb3_sail.demonstrations.splitting import split
+from sb3_sail.demonstrations.vocabulary import NAMES, choose_keys, find_keys, natural_order
 
-Reader = Callable[[Path, ReadOptions], list[Episode]]
+Reader = Callable[[Any, ReadOptions], list[Episode]]
 
 _BUNDLED = Path(__file__).parent.parent / "bundled"
+_DAMAGE = (OSError, EOFError, JSONDecodeError, pickle.UnpicklingError, zipfile.BadZipFile, zlib.error)
+
+
+class _Listed(dict):
+    """A dict of arrays that came in a list, and so most likely is one episode."""
 
 
 def list_sources(source: Any) -> list[Any]:
@@ -31,35 +40,41 @@ def list_sources(source: Any) -> list[Any]:
         return _list_paths(os.fspath(source))
     if _object_reader(source) is not None:
         return [source]
-    if isinstance(source, np.ndarray | int | float | np.generic):
-        raise DemonstrationError("bare numbers do not say what they are. Pass them to Demonstrations.from_arrays.")
+    if isinstance(source, np.ndarray | int | float | np.generic) and np.asarray(source).dtype != object:
+        raise DemonstrationError(
+            f"a bare array of shape {np.shape(source)} does not say which columns are what. "
+            "Pass its parts to Demonstrations.from_arrays, or give a list of episodes as dicts of arrays."
+        )
     if isinstance(source, bytes) or hasattr(source, "read") or not isinstance(source, Iterable):
         raise DemonstrationError(
             f"an object of type {type(source).__name__} cannot be read. "
             "Give a path, a dict of arrays, a list of episodes, a Minari dataset or a replay buffer."
         )
-    return [part for item in source for part in list_sources(item)]
+    return [part for item in source for part in list_sources(_Listed(item) if isinstance(item, dict) else item)]
 
 
 def read(source: Any, options: ReadOptions) -> list[Episode]:
     """The episodes of one item of ``list_sources``."""
-    if not isinstance(source, str | Path):
-        reader = _object_reader(source)
-        assert reader is not None
-        return reader(source, options)
     try:
-        if isinstance(source, str):
-            return read_minari(source, options)
-        return _file_reader(source)(source, options)
+        reader = _file_reader(source) if isinstance(source, str | Path) else _object_reader(source)
+        assert reader is not None
+        if options.mask is not None and reader is not read_hdf5:
+            raise DemonstrationError("only robomimic's HDF5 files have masks. Leave the mask out.")
+        return reader(source, options)
     except (DemonstrationError, MemoryError, Warning):
         raise
     except PermissionError as error:
         raise DemonstrationError("there is no permission to read it. Check its owner and mode.") from error
     except Exception as error:
-        # Each library meets a broken file with errors of its own, and documents few of them.
+        if (
+            isinstance(error, _DAMAGE)
+            or _is_a(error, "pyarrow", "ArrowInvalid")
+            or _is_a(error, "av", "InvalidDataError")
+        ):
+            raise damaged(error) from error
         raise DemonstrationError(
-            f"the file is damaged or incomplete ({type(error).__name__}: {' '.join(str(error).split())}). "
-            "Copy, download or save it again."
+            f"the reader failed on it ({type(error).__name__}: {error}). It may be valid, but laid out in a way that "
+            "is not known here. Read it yourself, and pass the arrays to Demonstrations.from_arrays."
         ) from error
 
 
@@ -74,27 +89,30 @@ def _list_paths(name: str) -> list[Any]:
     path = Path(os.path.expanduser(name))
     if not os.path.exists(path) and is_minari_id(name):
         return [name]
-    if not os.path.isdir(path) or is_minari_folder(path):
+    if not os.path.isdir(path) or is_minari_folder(path) or is_lerobot_folder(path):
         return [path]
-    found = [entry for entry in sorted(path.iterdir(), key=_natural_order) if _holds_demonstrations(entry)]
+    if is_imitation_folder(path):
+        return imitation_files(path)
+    found = [entry for entry in sorted(path.iterdir(), key=natural_order) if _holds_demonstrations(entry)]
+    # A dataset from the Hugging Face Hub keeps its Parquet files there.
+    found = found or sorted(path.glob("data/[!.]*.parquet"), key=natural_order)
     if not found:
         raise DemonstrationError(f"the folder {path} holds no demonstrations. {_KNOWN_FORMATS}")
     return [part for entry in found for part in _list_paths(str(entry))]
 
 
-def _natural_order(path: Path) -> list[Any]:
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", path.name))]
-
-
 def _holds_demonstrations(path: Path) -> bool:
     if path.name.startswith("."):
         return False
-    return is_minari_folder(path) or is_imitation_folder(path) if path.is_dir() else path.suffix.lower() in _BY_SUFFIX
-
-
-def _file_reader(path: Path) -> Reader:
     if path.is_dir():
-        return read_minari
+        return is_minari_folder(path) or is_imitation_folder(path) or is_lerobot_folder(path)
+    # In a folder, an .npy file is more often a part of something else.
+    return path.suffix.lower() in _BY_SUFFIX.keys() - {".npy"}
+
+
+def _file_reader(path: str | Path) -> Reader:
+    if isinstance(path, str) or path.is_dir():
+        return read_lerobot if is_lerobot_folder(Path(path)) else read_minari
     if not path.is_file():
         raise DemonstrationError("there is no such file or folder. Check the path.")
     with path.open("rb") as file:
@@ -112,19 +130,19 @@ def _file_reader(path: Path) -> Reader:
     return _BY_SUFFIX[suffix]
 
 
-def _object_reader(source: Any) -> Callable[[Any, ReadOptions], list[Episode]] | None:
+def _object_reader(source: Any) -> Reader | None:
     if isinstance(source, Episode):
         return lambda episode, _: [episode]
     if isinstance(source, Mapping):
-        return lambda arrays, _: read_dict(arrays)
+        return _read_dict
     if _is_a(source, "pandas", "DataFrame"):
         return read_data_frame
     if _is_a(source, "minari", "MinariDataset"):
         return read_minari_dataset
     if _is_a(source, "stable_baselines3.common.buffers", "ReplayBuffer"):
         return lambda buffer, _: read_replay_buffer(buffer)
-    if hasattr(source, "obs") and hasattr(source, "acts"):
-        return lambda trajectory, _: read_trajectory(trajectory)
+    if (hasattr(source, "obs") and hasattr(source, "acts")) or _is_a(source, "minari", "EpisodeData"):
+        return _read_attributes
     return None
 
 
@@ -133,19 +151,42 @@ def _is_a(source: Any, module: str, class_name: str) -> bool:
     return isinstance(source, getattr(sys.modules.get(module), class_name, ()))
 
 
+def _read_dict(source: Mapping[str, Any], options: ReadOptions) -> list[Episode]:
+    arrays = {role: source[key] for role, key in choose_keys(source).items() if source[key] is not None}
+    return split(arrays, "likely one" if isinstance(source, _Listed) or len(arrays) == 1 else "any")
+
+
+def _read_attributes(source: Any, options: ReadOptions) -> list[Episode]:
+    """imitation's ``Trajectory`` and ``Transitions``, and Minari's ``EpisodeData``."""
+    keys = find_keys([name for names in NAMES.values() for name in names if hasattr(source, name)])
+    arrays = {role: getattr(source, key) for role, key in keys.items()}
+    # imitation's DictObs has items, but is not a Mapping.
+    arrays |= {role: dict(values.items()) for role, values in arrays.items() if hasattr(values, "items")}
+    return split(arrays, "any" if "next_observations" in arrays else "one")
+
+
 def _read_pickle(path: Path, options: ReadOptions) -> list[Episode]:
-    return [episode for part in list_sources(unpickle(path, options)) for episode in read(part, options)]
+    try:
+        if path.suffix.lower() == ".npy":
+            content = load_npy(path, options)
+        else:
+            options.require_trust("it is a pickle")
+            options.reserve(path.stat().st_size)
+            with path.open("rb") as file:
+                content = pickle.load(file)
+    except ImportError as error:
+        raise DemonstrationError(
+            f"the pickle needs the module {error.name}. Install it, or save the arrays as npz where it is."
+        ) from error
+    return [episode for part in list_sources(content) for episode in read(part, options)]
 
 
 _BY_SUFFIX: dict[str, Reader] = {
     ".npz": read_npz,
-    ".hdf5": read_hdf5,
-    ".h5": read_hdf5,
-    ".csv": read_csv,
-    ".tsv": read_csv,
     ".parquet": read_parquet,
     ".arrow": read_arrow,
-    ".pkl": _read_pickle,
-    ".pickle": _read_pickle,
+    **dict.fromkeys((".hdf5", ".h5"), read_hdf5),
+    **dict.fromkeys((".csv", ".tsv"), read_csv),
+    **dict.fromkeys((".pkl", ".pickle", ".npy"), _read_pickle),
 }
-_KNOWN_FORMATS = f"Give files that end in {', '.join(_BY_SUFFIX)}, or the folder of a Minari or imitation dataset."
+_KNOWN_FORMATS = f"Give files that end in {', '.join(_BY_SUFFIX)}, or a Minari, LeRobot or imitation folder."

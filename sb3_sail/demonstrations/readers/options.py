@@ -1,6 +1,6 @@
-"""What the caller allows a reader, and what a reader needs installed."""
+"""What the caller allows a reader and asks of it, and what a reader needs installed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from types import ModuleType
@@ -17,6 +17,8 @@ class ReadOptions:
     trusted: bool
     max_bytes: float
     columns: Mapping[str, str | Sequence[str] | None]
+    mask: str | None
+    observation_keys: Sequence[str]
     declared_bytes: int = 0
 
     def reserve(self, n_bytes: int) -> None:
@@ -27,6 +29,26 @@ class ReadOptions:
                 f"unpacked, the data takes {self.declared_bytes:,} bytes, past the limit of {self.max_bytes:,.0f}. "
                 "If there is memory for it, raise the limit with Demonstrations.load(source, max_bytes=...)."
             )
+
+    def require_trust(self, cause: str) -> None:
+        if not self.trusted:
+            raise DemonstrationError(
+                f"{cause}, so reading it can run any code. If you trust where it came from, convert it with "
+                "Demonstrations.load(path, trusted=True).save(new_path)."
+            )
+
+    def chosen(self, keys: Collection[str]) -> list[str]:
+        """The observation keys to read, in the caller's order. The name of a group stands for all its keys."""
+        chosen = []
+        for wanted in self.observation_keys:
+            if not (found := [key for key in keys if f"{key}/".startswith(f"{wanted}/")]):
+                raise DemonstrationError(f"the observations have no key {wanted!r}. Their keys are {list(keys)}.")
+            chosen += found
+        return chosen or list(keys)
+
+
+def damaged(cause: Exception | str) -> DemonstrationError:
+    return DemonstrationError(f"it is damaged or incomplete ({cause}). Copy, download or save it again.")
 
 
 def require(module: str, install: str) -> ModuleType:

@@ -5,8 +5,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_sail.demonstrations.episode import Episode, take_rows
-from sb3_sail.demonstrations.splitting import find_jumps, split_steps
+from sb3_sail.demonstrations.episode import DemonstrationError, Episode, take_rows
+from sb3_sail.demonstrations.splitting import split
+
+# Fewer scaled actions than this may all lie within narrower bounds by chance.
+_TELLING_COUNT = 32
 
 
 def read_replay_buffer(buffer: Any) -> list[Episode]:
@@ -14,30 +17,25 @@ def read_replay_buffer(buffer: Any) -> list[Episode]:
     rows = np.roll(np.arange(buffer.buffer_size), -buffer.pos) if buffer.full else np.arange(buffer.pos)
     if buffer.optimize_memory_usage and buffer.full:
         rows = rows[1:]  # The newest step's next observation has overwritten the oldest observation.
-    return [episode for env in range(buffer.n_envs) for episode in _read_environment(buffer, (rows, env))]
+    actions = buffer.actions[rows].reshape(len(rows), buffer.n_envs, *buffer.action_space.shape)
+    actions = _in_own_units(actions, buffer.action_space)
+    episodes = []
+    for env in range(buffer.n_envs):
+        stored = {name: getattr(buffer, name, None) for name in ("observations", "next_observations", "rewards")}
+        stored |= {"dones": buffer.dones, "timeouts": buffer.timeouts, "episode_terminals": buffer.dones}
+        arrays = take_rows({role: values for role, values in stored.items() if values is not None}, (rows, env))
+        episodes += split(arrays | {"actions": actions[:, env]})
+    return episodes
 
 
-def _read_environment(buffer: Any, steps: tuple[np.ndarray, int]) -> list[Episode]:
-    observations = take_rows(buffer.observations, steps)
-    timeouts = buffer.timeouts[steps] != 0
-    terminals = (buffer.dones[steps] != 0) & ~timeouts
-    next_observations = None
-    if not buffer.optimize_memory_usage:
-        next_observations = take_rows(buffer.next_observations, steps)
-        # A second call of `learn` resets the environment and leaves no mark.
-        timeouts |= find_jumps(observations, next_observations)
-    return split_steps(
-        observations,
-        _unscaled(buffer.actions[steps], buffer.action_space),
-        rewards=buffer.rewards[steps],
-        next_observations=next_observations,
-        terminals=terminals,
-        timeouts=timeouts,
-    )
-
-
-def _unscaled(actions: np.ndarray, space: Any) -> np.ndarray:
-    actions = actions.reshape(len(actions), *space.shape)
-    if not isinstance(space, spaces.Box):
+def _in_own_units(actions: np.ndarray, space: Any) -> np.ndarray:
+    """SB3's algorithms store scaled actions, but a buffer that was filled by hand may hold the environment's."""
+    if not isinstance(space, spaces.Box) or not space.is_bounded() or (np.abs(actions) > 1 + 1e-6).any():
         return actions
+    is_narrower = (space.low > -1).any() or (space.high < 1).any()
+    if is_narrower and len(actions) >= _TELLING_COUNT and ((space.low <= actions) & (actions <= space.high)).all():
+        raise DemonstrationError(
+            f"its actions all lie within {space}, so they may never have been scaled to [-1, 1] as SB3 scales them. "
+            "Pass them in the environment's units to Demonstrations.from_arrays."
+        )
     return space.low + 0.5 * (actions + 1) * (space.high - space.low)

@@ -1,14 +1,19 @@
-"""The cells of a pandas table as arrays of numbers."""
+"""The cells of a pandas table with one row per step, as arrays for the splitter."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from sb3_sail.demonstrations.episode import DemonstrationError, as_rows
+from sb3_sail.demonstrations.episode import DemonstrationError, Episode, as_rows, count_rows
 from sb3_sail.demonstrations.readers.table_columns import Columns, find_columns
+from sb3_sail.demonstrations.splitting import split
+from sb3_sail.demonstrations.vocabulary import FLAGS
 
 _FLAG_WORDS = {"true": 1, "false": 0, "yes": 1, "no": 0, "1": 1, "0": 0}
+# Beside a decimal comma, or more than once, a point can only separate thousands.
+_THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}((\.\d{3})+,\d*|(\.\d{3}){2,})\s*")
 
 
 class Cells:
@@ -16,15 +21,13 @@ class Cells:
     One array for each role that a table has columns for, without the blank rows.
 
     Flags are booleans, episodes are numbered as they appear, and the rest are matrices with NaN for a blank cell.
-
-    :param chunks: The table in parts, so that the whole of it is never in memory beside the arrays
-    :param columns: The names of the columns that are not the default ones
-    :param first_line: The line of the text file that holds the first row, for messages
+    The table comes in chunks, so that the whole of it is never in memory beside the arrays.
     """
 
-    def __init__(self, chunks: Iterable[Any], columns: Columns, first_line: int | None = None):
+    def __init__(self, chunks: Iterable[Any], columns: Columns, first_line: int | None = None, decimal: str = "."):
         self.arrays: dict[str, np.ndarray] = {}
         self._first_line = first_line
+        self._decimal = decimal
         self._roles: dict[str, list[int]] = {}
         self._episode_numbers: dict[str, int] = {}
         n_seen = 0
@@ -37,20 +40,33 @@ class Cells:
             n_seen += len(chunk)
             self._add(chunk)
 
-    def refuse_first(self, wrong: np.ndarray, complaint: str) -> None:
-        """Refuse the table if any row is wrong, and say where the first is."""
-        if wrong.any():
-            raise DemonstrationError(f"{self._place(self.arrays['row'][wrong.argmax()])} {complaint}")
+    def episodes(self) -> list[Episode]:
+        if not self.arrays:
+            return []
+        arrays = dict(self.arrays)
+        if "actions" in arrays and arrays["actions"].shape[1] == 1 and arrays["actions"].dtype.kind in "iu":
+            arrays["actions"] = arrays["actions"][:, 0]
+        rows = arrays.pop("row")
+        episodes = split(arrays, place=lambda row: self._place(rows[row]))
+        if self._first_line is not None:
+            # A row that closes an episode has no action and no reward.
+            n_rows = [
+                episode.n_steps if "next_observations" in arrays else count_rows(episode.observations)
+                for episode in episodes
+            ]
+            closing = np.cumsum(n_rows)[np.greater(n_rows, [episode.n_steps for episode in episodes])] - 1
+            for role in filter(arrays.__contains__, ("observations", "actions", "rewards")):
+                self._refuse_gaps(role, closing[:0] if role == "observations" else closing)
+        return episodes
 
-    def refuse_gaps(self, role: str, excused: np.ndarray) -> None:
-        """Name the line and column of a blank cell. Without lines, the checks of every format name the step."""
-        if role not in self.arrays or self._first_line is None:
-            return
+    def _refuse_gaps(self, role: str, excused: np.ndarray) -> None:
+        """Name the line and column of a blank cell, where the checks of every format would name the step."""
         gaps = np.isnan(self.arrays[role])
         gaps[excused] = False
         if gaps.any():
-            name = self._header[self._roles[role][gaps.argmax() % gaps.shape[1]]]
-            self.refuse_first(gaps.any(axis=1), f"has a blank or NaN in column {name!r}. Fill it in.")
+            row, column = divmod(int(gaps.argmax()), gaps.shape[1])
+            place, name = self._place(self.arrays["row"][row]), self._header[self._roles[role][column]]
+            raise DemonstrationError(f"{place} has a blank or NaN in column {name!r}. Fill it in.")
 
     def _place(self, row: int) -> str:
         return f"row {row} (counted from 0)" if self._first_line is None else f"line {row + self._first_line}"
@@ -65,7 +81,7 @@ class Cells:
             group = group if filled.all() else [column[filled] for column in group]
             if role == "episode":
                 self._append(role, self._episodes(*group))
-            elif role in ("terminated", "truncated"):
+            elif role in FLAGS:
                 self._append(role, self._flags(*group))
             else:
                 self._append(role, np.concatenate([self._numbers(column) for column in group], axis=1))
@@ -85,10 +101,12 @@ class Cells:
             raise DemonstrationError(f"{self._place(column.isna().idxmax())} has no episode. Fill it in, or delete it.")
         codes, names = column.factorize()
         numbers = self._episode_numbers
-        return np.array([numbers.setdefault(_as_text(name), len(numbers)) for name in names])[codes]
+        return np.array([numbers.setdefault(str(name).strip(), len(numbers)) for name in names])[codes]
 
     def _flags(self, column: Any) -> np.ndarray:
-        meanings = {value: _FLAG_WORDS.get(_as_text(value).lower()) for value in column.dropna().unique()}
+        # The same cell is 1, 1.0 or "1", depending on what else pandas found in its chunk.
+        words = {cell: str(cell).strip().lower().removesuffix(".0") for cell in column.dropna().unique()}
+        meanings = {cell: _FLAG_WORDS.get(word) for cell, word in words.items()}
         values = column.astype(object).map(meanings)
         self._refuse_unread(column, values, "Write True or False, or 1 or 0.")
         return values.eq(1).to_numpy(dtype=bool)
@@ -100,8 +118,11 @@ class Cells:
             return as_rows(column.tolist(), f"column {column.name!r}").reshape(len(column), -1)
         if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
             return column.to_numpy()[:, None]
-        values = pd.to_numeric(column.astype(object), errors="coerce")
-        self._refuse_unread(column, values, "Write plain numbers, all with the same decimal mark.")
+        cells = column.astype(object)
+        values = pd.to_numeric(cells.map(_with_point) if self._decimal == "," else cells, errors="coerce")
+        self._refuse_unread(
+            column, values, "Write plain numbers, all with the same decimal mark and no separator of thousands."
+        )
         return values.to_numpy()[:, None]
 
     def _refuse_unread(self, column: Any, values: Any, remedy: str) -> None:
@@ -111,9 +132,11 @@ class Cells:
             raise DemonstrationError(f"{place} has {str(unread.iloc[0])!r} in column {column.name!r}. {remedy}")
 
 
-def _as_text(cell: Any) -> str:
-    # The same cell is 1, 1.0 or "1", depending on what else pandas found in its chunk.
-    return str(cell).strip().removesuffix(".0")
+def _with_point(cell: Any) -> Any:
+    """A cell of a file with decimal commas. A lone point, as in 1.250, could mean either, and is no number."""
+    if not isinstance(cell, str):
+        return cell
+    return cell.replace(".", "").replace(",", ".") if "." not in cell or _THOUSANDS.fullmatch(cell) else None
 
 
 def _blanks_as_missing(column: Any) -> Any:

@@ -5,28 +5,21 @@ import warnings
 from collections.abc import Mapping, Sequence
 
 from sb3_sail.demonstrations.episode import DemonstrationError
+from sb3_sail.demonstrations.vocabulary import NAMES, normal
 
 Columns = Mapping[str, str | Sequence[str] | None]
 
-_DEFAULT_NAMES = {
-    "observations": ("obs", "observation", "observations"),
-    "next_observations": ("next_obs", "next_observation", "next_observations"),
-    "actions": ("action", "actions"),
-    "episode": ("episode", "episode_id"),
-    "step": ("step",),
-    "reward": ("reward", "rewards"),
-    "terminated": ("terminated", "terminal", "terminals", "done"),
-    "truncated": ("truncated", "timeout", "timeouts"),
-}
+# The keys of `columns` are the roles, and these.
+_KEYS = {role: role for role in NAMES} | {"reward": "rewards", "terminated": "terminals", "truncated": "timeouts"}
 _VECTORS = ("observations", "next_observations", "actions")
 
 
 def names_observations(header: Sequence[str], columns: Columns) -> bool:
     """Whether a line of text could be the header."""
-    names = [_normal(name) for name in header]
+    names = [normal(name) for name in header]
     if "observations" in columns:
-        return any(_normal(name) in names for name in _listed(columns["observations"]))
-    return any(_split_number(name)[0] in _DEFAULT_NAMES["observations"] for name in names)
+        return any(normal(name) in names for name in _listed(columns["observations"]))
+    return any(_split_number(name)[0] in NAMES["observations"] for name in names)
 
 
 def no_observations(header: Sequence[str], columns: Columns) -> DemonstrationError:
@@ -37,22 +30,23 @@ def no_observations(header: Sequence[str], columns: Columns) -> DemonstrationErr
     )
 
 
-def find_columns(header: Sequence[str], columns: Columns) -> dict[str, list[int]]:
+def find_columns(header: Sequence[str], columns: Columns, warn: bool = True) -> dict[str, list[int]]:
     """The positions of the columns of each role that the table has."""
-    if unknown := [role for role in columns if role not in _DEFAULT_NAMES]:
-        raise DemonstrationError(f"columns has the keys {unknown}. Choose from {list(_DEFAULT_NAMES)}.")
-    names = [_normal(name) for name in header]
+    if unknown := [role for role in columns if role not in _KEYS]:
+        raise DemonstrationError(f"columns has the keys {unknown}. Choose from {list(_KEYS)}.")
+    columns = {_KEYS[key]: given for key, given in columns.items()}
+    names = [normal(name) for name in header]
     roles = {role: _given_positions(header, names, role, _listed(given)) for role, given in columns.items()}
     taken = {position for positions in roles.values() for position in positions}
     free = ["" if position in taken else name for position, name in enumerate(names)]
-    roles |= {role: _default_positions(header, free, role) for role in _DEFAULT_NAMES if role not in columns}
+    roles |= {role: _default_positions(header, free, role) for role in NAMES if role not in columns}
     if not roles["observations"]:
         raise no_observations(header, columns)
 
     used = {position for positions in roles.values() for position in positions}
     unused = [header[position] for position, name in enumerate(names) if name and position not in used]
     for role, consequence in (("actions", "only states are read"), ("episode", "only flags can end an episode")):
-        if unused and not roles[role] and role not in columns:
+        if warn and unused and not roles[role] and role not in columns:
             warnings.warn(
                 f"The table has no {role} column, so {consequence}. If it is among {unused}, name it with "
                 f"Demonstrations.load(path, columns=dict({role}=...)).",
@@ -68,7 +62,7 @@ def _given_positions(header: Sequence[str], names: list[str], role: str, wanted:
     for name in wanted:
         # Letter case counts only where it tells two columns apart, as in x and X.
         found = [position for position, other in enumerate(header) if other == name]
-        found = found or [position for position, other in enumerate(names) if other == _normal(name)]
+        found = found or [position for position, other in enumerate(names) if other == normal(name)]
         if len(found) != 1:
             raise DemonstrationError(
                 f"{len(found)} of the columns {list(header)} are called {name!r}. Name one of them."
@@ -79,7 +73,7 @@ def _given_positions(header: Sequence[str], names: list[str], role: str, wanted:
 
 def _default_positions(header: Sequence[str], names: list[str], role: str) -> list[int]:
     parts = [_split_number(name) if role in _VECTORS else (name, -1) for name in names]
-    for stem in _DEFAULT_NAMES[role]:
+    for stem in NAMES[role]:
         found = sorted((number, position) for position, (other, number) in enumerate(parts) if other == stem)
         if not found:
             continue
@@ -93,12 +87,8 @@ def _default_positions(header: Sequence[str], names: list[str], role: str) -> li
     return []
 
 
-def _normal(name: str) -> str:
-    return "_".join(name.casefold().replace("-", " ").split())
-
-
 def _split_number(name: str) -> tuple[str, int]:
-    match = re.fullmatch(r"(\D+?)_?(\d+)", name)
+    match = re.fullmatch(r"(\D+?)[_.\[]?(\d+)]?", name)
     return (match[1], int(match[2])) if match else (name, -1)
 
 

@@ -1,36 +1,48 @@
 """CSV and Parquet files, and pandas tables in memory."""
 
 import csv
+import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
 from sb3_sail.demonstrations.episode import DemonstrationError, Episode
+from sb3_sail.demonstrations.episode_rows import holds_episodes
+from sb3_sail.demonstrations.readers.arrow import open_parquet, parquet_bytes, read_episode_rows
 from sb3_sail.demonstrations.readers.options import ReadOptions, require
 from sb3_sail.demonstrations.readers.table_cells import Cells
-from sb3_sail.demonstrations.readers.table_columns import names_observations, no_observations
-from sb3_sail.demonstrations.readers.tables import split_table
+from sb3_sail.demonstrations.readers.table_columns import find_columns, names_observations, no_observations
+from sb3_sail.demonstrations.splitting import split
+from sb3_sail.demonstrations.vocabulary import find_keys
 
 _DELIMITERS = ",;\t|"
 _LINES_SEARCHED = 50
 _ROWS_PER_CHUNK = 2**15
 _ALL_ROWS = 2**31 - 1
+_DECIMAL_COMMA = re.compile(r'(^|[;\t|])[" ]*[-+]?[\d.]*,\d+([eE][-+]?\d+)?[" ]*($|[;\t|])')
 
 
 def read_data_frame(frame: Any, options: ReadOptions) -> list[Episode]:
-    return split_table(Cells([frame], options.columns))
+    keys = find_keys(list(frame.columns))
+    if not options.columns and holds_episodes({role: list(frame[key][:2]) for role, key in keys.items()}):
+        return split({role: list(frame[key]) for role, key in keys.items()})
+    return Cells([frame], options.columns).episodes()
 
 
 def read_parquet(path: Path, options: ReadOptions) -> list[Episode]:
     require("pandas", "pandas pyarrow")
-    with require("pyarrow.parquet", "pandas pyarrow").ParquetFile(path, pre_buffer=False, buffer_size=2**16) as file:
-        groups = map(file.metadata.row_group, range(file.metadata.num_row_groups))
-        columns = (group.column(index) for group in groups for index in range(group.num_columns))
-        # Counted by values, because even the "uncompressed" size is that of run-length and dictionary encodings.
-        options.reserve(sum(max(8 * column.num_values, column.total_uncompressed_size) for column in columns))
+    with open_parquet(path) as file:
+        options.reserve(parquet_bytes(file))
+        keys = find_keys(file.schema_arrow.names)
+        if "observations" in keys and not options.columns and file.metadata.num_rows:
+            first = next(file.iter_batches(2, use_threads=False)).to_pydict()
+            # imitation has a list of infos in each row, even where it has no rewards.
+            is_imitation = "acts" in first and isinstance(first.get("infos", [None])[0], list)
+            if is_imitation or holds_episodes({role: first[key] for role, key in keys.items()}):
+                return read_episode_rows(file.iter_batches(8, columns=list(keys.values()), use_threads=False), keys)
         batches = file.iter_batches(_ROWS_PER_CHUNK, use_threads=False)
-        return split_table(Cells((batch.to_pandas(use_threads=False) for batch in batches), options.columns))
+        return Cells((batch.to_pandas(use_threads=False) for batch in batches), options.columns).episodes()
 
 
 def read_csv(path: Path, options: ReadOptions) -> list[Episode]:
@@ -38,28 +50,30 @@ def read_csv(path: Path, options: ReadOptions) -> list[Episode]:
     try:
         with path.open(encoding="utf-8-sig") as file:
             header_line, delimiter, names = _find_header(file, options)
-            chunks = _read_chunks(file, header_line, delimiter, names)
-            return split_table(Cells(chunks, options.columns, first_line=header_line + 1))
+            has_commas = delimiter != "," and any("," in line and _DECIMAL_COMMA.search(line) for line in file)
+            decimal = "," if has_commas else "."
+            # As numbers, the episodes 1.1 and 1.10 would be one.
+            as_text = dict.fromkeys(find_columns(names, options.columns, warn=False).get("episode", ()), str)
+            chunks = _read_chunks(file, header_line, names, sep=delimiter, decimal=decimal, dtype=as_text)
+            return Cells(chunks, options.columns, header_line + 1, decimal).episodes()
     except UnicodeDecodeError as error:
         raise DemonstrationError("the text is not UTF-8. Save the file again as CSV in UTF-8.") from error
 
 
-def _read_chunks(file: TextIO, header_line: int, delimiter: str, names: list[str]) -> Iterator[Any]:
+def _read_chunks(file: TextIO, header_line: int, names: list[str], **dialect: Any) -> Iterator[Any]:
     pd = require("pandas", "pandas")
-    has_decimal_commas = delimiter != "," and any("," in line for line in islice(file, _LINES_SEARCHED))
     file.seek(0)
     # Older versions silently drop the surplus cells of a chunk's first row.
     chunks_are_checked = tuple(map(int, pd.__version__.split(".")[:2])) >= (3, 1)
     try:
         for chunk in pd.read_csv(
             file,
-            sep=delimiter,
-            decimal="," if has_decimal_commas else ".",
             skiprows=header_line - 1,
             skipinitialspace=True,
             skip_blank_lines=False,  # So that rows keep their line numbers.
             chunksize=_ROWS_PER_CHUNK if chunks_are_checked else _ALL_ROWS,
             low_memory=False,
+            **dialect,
         ):
             if len(chunk) and not isinstance(chunk.index, pd.RangeIndex):  # pandas took surplus cells for an index.
                 raise pd.errors.ParserError(f"too many cells in line {header_line + 1}")

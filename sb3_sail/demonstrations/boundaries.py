@@ -1,0 +1,166 @@
+"""Where episodes end in arrays with one row per step, and which rows are no steps."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from sb3_sail.demonstrations.episode import DemonstrationError, count_rows, map_arrays, named_arrays
+
+_ROWS_COMPARED_AT_ONCE = 1024
+_ROWS_SAMPLED = 64
+# A reset moves the observation at least this many times as far as a step does.
+_FAR = 4
+
+
+def find_ends(
+    observations: Any,
+    after: Any,
+    steps: dict[str, np.ndarray],
+    terminals: np.ndarray,
+    timeouts: np.ndarray,
+    likely_one: bool,
+    place: Callable[[int], str],
+) -> tuple[np.ndarray, bool]:
+    """True in each episode's last row; and whether resets at a time limit may have gone unmarked."""
+    ends = np.zeros_like(terminals)
+    if "episode" in steps:
+        ends[:-1] = steps["episode"][1:] != steps["episode"][:-1]
+        firsts = np.flatnonzero(np.append(True, ends[:-1]))
+        repeats = np.delete(firsts, np.unique(steps["episode"][firsts], return_index=True)[1])
+        _refuse(repeats, place, "goes back to an earlier episode. Give each its own name, and sort the rows by it.")
+        unsplit = False
+    else:
+        marks = [steps[role] for role in ("episode_terminals", "is_last", "episode_ends") if role in steps]
+        marks += [np.roll(steps["episode_starts"], -1)] if "episode_starts" in steps else []
+        if "step" in steps:
+            marks.append(
+                np.roll((steps["step"] == steps["step"].min()) & (steps["step"] < np.roll(steps["step"], 1)), -1)
+            )
+        ends |= np.any(marks, axis=0)
+        if after is not None:
+            ends |= find_jumps(observations, after)
+        ends[-1] = False
+        unsplit = not (marks or likely_one or ends.any() or timeouts[:-1].any())
+        # With next observations that never jump, a dict in a list is one episode whatever its flags say.
+        if ends.any() or after is None or not likely_one:
+            ends |= _flagged_ends(observations, timeouts, ends, likely_one or bool(ends.any()))
+            lengths = np.diff(np.flatnonzero(ends), prepend=-1)
+            are_regular = len(lengths) > 1 and (lengths == lengths[0]).all()
+            shown = likely_one or are_regular or (ends & ~timeouts).any()
+            ends |= _flagged_ends(observations, terminals, ends, shown)
+    ends[-1] = True
+    if "step" in steps:
+        disordered = np.flatnonzero((steps["step"][1:] <= steps["step"][:-1]) & ~ends[:-1]) + 1
+        _refuse(disordered, place, "has a step that does not follow the row before. Sort the rows, and delete repeats.")
+    return ends, unsplit
+
+
+def check_flags(observations: Any, flags: np.ndarray, ends: np.ndarray, place: Callable[[int], str]) -> None:
+    """Refuse a lone end flag in the middle of a named episode: either it or the name is wrong."""
+    if not _stays_on(observations, flags, ends):
+        strays = np.flatnonzero(flags & ~np.roll(flags, -1) & ~ends)
+        _refuse(strays, place, "is marked as an end, but its episode goes on. Mend the flag or the episode's name.")
+
+
+def closing_rows(steps: dict[str, np.ndarray], ends: np.ndarray) -> np.ndarray:
+    """Last rows that hold only an observation: their action is blank or, under RLDS's ``is_last``, always zero."""
+    closing = np.zeros_like(ends)
+    if "actions" in steps and steps["actions"].dtype.kind in "biuf":
+        rows = np.flatnonzero(ends & ~np.roll(ends, 1))
+        actions = steps["actions"][rows]
+        closing[rows] = np.isnan(actions).all(axis=tuple(range(1, actions.ndim)))
+        if "is_last" in steps and len(rows := rows[steps["is_last"][rows]]):
+            closing[rows] |= not any(steps[role][rows].any() for role in ("actions", "rewards") if role in steps)
+    return closing
+
+
+def autoreset_rows(observations: Any, after: Any, rewards: np.ndarray | None, flags: np.ndarray) -> np.ndarray:
+    """The rows that Gymnasium's vector environments add after each end, from the last state to the reset."""
+    follows = np.append(False, flags[:-1] & ~flags[1:])
+    rows, never = np.flatnonzero(follows), np.zeros_like(follows)
+    if not len(rows) or (rewards is not None and rewards[rows].astype(bool).any()):
+        return never
+    if after is not None and find_jumps(observations, after)[rows - 1].any():
+        return never
+    # Such a row earns nothing, which settles it where every other step but the last earns something.
+    if rewards is not None and rewards[~(follows | flags)].astype(bool).all() and not flags[0]:
+        return follows
+    if not len(rows := rows[rows < len(flags) - 1]):
+        return never
+    everywhere = np.linspace(0, len(flags) - 2, _ROWS_SAMPLED, dtype=int)
+    ordinary = max(_distance(observations, start, start + 1) for start in (rows - 1, everywhere, rows[:1] * 0))
+    leaps = _distance(observations, rows, rows + 1) > _FAR * ordinary
+    # Or the row after each is much more like the very first observation, too often to be chance.
+    before, since = (_distances(observations, at, at * 0) for at in (rows, rows + 1))
+    returns = (
+        len(rows) >= (4 if after is None else 2)
+        and (before > _FAR / 2 * since).all()
+        and before.sum() > _FAR * since.sum()
+    )
+    return follows if leaps or returns else never
+
+
+def find_jumps(observations: Any, after: Any) -> np.ndarray:
+    """True at each step whose next observation is not the following row's observation."""
+    jumps = np.zeros(count_rows(observations), dtype=bool)
+
+    def compare(before: np.ndarray, after: np.ndarray) -> None:
+        if before.dtype.kind not in "biuf" or after.dtype.kind not in "biuf":
+            return  # Refused later, with the other checks.
+        for start in range(0, len(jumps) - 1, _ROWS_COMPARED_AT_ONCE):
+            rows = slice(start, min(start + _ROWS_COMPARED_AT_ONCE, len(jumps) - 1))
+            pair = before[1:][rows], after[rows]
+            same = np.isclose(*pair, atol=1e-6) if before.dtype.kind == "f" else np.equal(*pair)
+            same |= ~np.isfinite(pair[0]) | ~np.isfinite(pair[1])  # Refused later, at its place in its episode.
+            jumps[rows] |= ~same.reshape(len(same), -1).all(axis=1)
+
+    map_arrays(compare, observations, after)
+    return jumps
+
+
+def _flagged_ends(observations: Any, flags: np.ndarray, known: np.ndarray, all_are_known: bool) -> np.ndarray:
+    """Each flagged row. A flag that stays on ends its episode where it goes off, unless other signs show every end."""
+    if not _stays_on(observations, flags, known):
+        return flags
+    return known if all_are_known else flags & ~np.roll(flags, -1)
+
+
+def _stays_on(observations: Any, flags: np.ndarray, known: np.ndarray) -> bool:
+    """Whether flags in consecutive rows are one flag that stays on, as opposed to episodes of one step."""
+    pairs = flags[:-1] & flags[1:]
+    inner = np.flatnonzero(pairs & ~known[:-1])
+    if 2 * len(inner) <= pairs.sum():
+        return False
+    reaches_an_end = known[:-1][inner[inner < len(pairs) - 1] + 1].any()
+    never_alone = not flags[0] and (np.append(pairs, False) | np.append(False, pairs))[flags].all()
+    # Episodes of one step would begin as far from each other as from the very first observation.
+    return bool(
+        reaches_an_end
+        or never_alone
+        or _FAR * _distance(observations, inner, inner + 1) < _distance(observations, inner + 1, inner * 0)
+    )
+
+
+def _distance(observations: Any, rows: np.ndarray, others: np.ndarray) -> float:
+    return float(np.median(_distances(observations, rows, others)))
+
+
+def _distances(observations: Any, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """How far the observations of some pairs of rows lie apart, in units of each column's range."""
+    total = np.zeros(len(rows[:_ROWS_SAMPLED]))
+    for _, array in named_arrays(observations):
+        if array.dtype.kind in "biuf":
+            array = array[:, ::8, ::8] if array.ndim > 2 and array[0].size > 1024 else array  # Some pixels are enough.
+            spread = np.linspace(0, len(array) - 1, _ROWS_SAMPLED, dtype=int)
+            one, other, sample = (
+                np.nan_to_num(array[at[:_ROWS_SAMPLED]]).astype(float) for at in (rows, others, spread)
+            )
+            scale = np.ptp(sample, axis=0)
+            total += (np.abs(one - other) / np.where(scale > 0, scale, np.inf)).reshape(len(total), -1).sum(axis=1)
+    return total
+
+
+def _refuse(rows: np.ndarray, place: Callable[[int], str], complaint: str) -> None:
+    if len(rows):
+        raise DemonstrationError(f"{place(int(rows[0]))} {complaint}")
