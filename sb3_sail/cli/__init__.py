@@ -31,7 +31,7 @@ for command in (train, evaluate, record, inspect, benchmark):
     app.command()(command)
 
 # The library's remedies name its own arguments.
-FLAGS_BY_ARGUMENT = {"max_bytes=": "--max-gib", "columns=": "--column"}
+FLAGS_BY_ARGUMENT = {"max_bytes=": "--max-gib", "columns=": "--column", "observation_keys": "--observation-key"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

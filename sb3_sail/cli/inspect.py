@@ -12,6 +12,7 @@ from sb3_sail.experiments.errors import UsageError
 from sb3_sail.experiments.files import prepare_output
 
 ONLY_FOR_DEMONSTRATIONS = {"env", "env_args", "wrappers", "frame_stack", "episodes", "max_gib", "columns"}
+ONLY_FOR_DEMONSTRATIONS |= {"mask", "observation_keys"}
 
 
 def inspect(
@@ -30,6 +31,8 @@ def inspect(
     trusted: options.Trusted = False,
     max_gib: options.MaxGib = options.DEFAULT_MAX_GIB,
     columns: options.Columns = None,
+    mask: options.Mask = None,
+    observation_keys: options.ObservationKeys = None,
 ) -> None:
     """
     Describe demonstrations, or a run.
@@ -62,12 +65,12 @@ def inspect(
             options.refuse_flags(context, {"checkpoint"}, "without a run folder")
             if env is None:
                 options.refuse_flags(context, {"env_args", "imports", "wrappers", "frame_stack"}, "without --env")
+            task = None if env is None else options.make_task(context)
             from_reading: list[str] = []
             with collecting_warnings(from_reading):
-                demonstrations = options.make_source(sources, episodes, max_gib, columns).load(trusted)
-            task = None if env is None else options.make_task(context)
+                demonstrations = options.make_source(sources, context).load(trusted, task)
             description = describe(demonstrations, task)
-            description["warnings"] += from_reading
+            description["warnings"] = list(dict.fromkeys(description["warnings"] + from_reading))
             if plot is not None:
                 plot_demonstrations(demonstrations, plot)
 

@@ -44,6 +44,11 @@ Columns = Annotated[
     list[str] | None,
     typer.Option("--column", metavar="ROLE=NAMES", help="A table's columns, as in observations=x,y. Repeatable."),
 ]
+Mask = Annotated[str | None, typer.Option(metavar="NAME", help="Read only the episodes of this robomimic mask.")]
+ObservationKeys = Annotated[
+    list[str] | None,
+    typer.Option("--observation-key", metavar="KEY", help="Read only these keys, in this order. Repeatable."),
+]
 Checkpoint = Annotated[
     int | None, typer.Option(metavar="STEPS", help="Use the run's checkpoint at this step; 0 is the cloned policy.")
 ]
@@ -68,17 +73,17 @@ def make_task(context: typer.Context) -> "Task":
     return Task(given["env"], parse_assignments(given["env_args"]), imports, given["frame_stack"], wrappers)
 
 
-def make_source(
-    locations: list[str], episodes: int | None, max_gib: float, columns: list[str] | None
-) -> DemonstrationSource:
+def make_source(locations: list[str], context: typer.Context) -> DemonstrationSource:
+    given = context.params
     # Not read as YAML: a column may well be called 1, on or null.
     names: dict[str, Any] = {}
-    for assignment in columns or ():
+    for assignment in given["columns"] or ():
         role, equals, text = assignment.partition("=")
         if not equals:
             raise UsageError(f"expected --column ROLE=NAMES, got {assignment!r}")
         names[role] = text.split(",") if "," in text else text or None
-    return DemonstrationSource(tuple(locations), episodes, max_gib * GIB, names)
+    chosen = {"mask": given["mask"], "observation_keys": list(given["observation_keys"] or ())}
+    return DemonstrationSource(tuple(locations), given["episodes"], given["max_gib"] * GIB, names, **chosen)
 
 
 def given_flags(context: typer.Context) -> dict[str, str]:

@@ -56,6 +56,8 @@ def train(
     trusted: options.Trusted = False,
     max_gib: options.MaxGib = options.DEFAULT_MAX_GIB,
     columns: options.Columns = None,
+    mask: options.Mask = None,
+    observation_keys: options.ObservationKeys = None,
     eval_episodes: Annotated[int, typer.Option(min=1, help="Episodes in each evaluation.")] = 10,
     checkpoint_seconds: Annotated[float, typer.Option(min=0, help="Time between checkpoints.")] = 60.0,
     threads: options.Threads = None,
@@ -79,7 +81,7 @@ def train(
         start = partial(training.resume, RunFolder(resume, trust), steps, threads, new_device)
     else:
         assert demos
-        source = options.make_source(demos, episodes, max_gib, columns)
+        source = options.make_source(demos, context)
         settings = TrainSettings(
             task=options.make_task(context),
             demonstrations=replace(source, states_only=states_only),

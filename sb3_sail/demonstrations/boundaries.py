@@ -34,9 +34,8 @@ def find_ends(
         marks = [steps[role] for role in ("episode_terminals", "is_last", "episode_ends") if role in steps]
         marks += [np.roll(steps["episode_starts"], -1)] if "episode_starts" in steps else []
         if "step" in steps:
-            marks.append(
-                np.roll((steps["step"] == steps["step"].min()) & (steps["step"] < np.roll(steps["step"], 1)), -1)
-            )
+            restarts = (steps["step"] == steps["step"].min()) & (steps["step"] < np.roll(steps["step"], 1))
+            marks.append(np.roll(restarts, -1))
         ends |= np.any(marks, axis=0)
         if after is not None:
             ends |= find_jumps(observations, after)

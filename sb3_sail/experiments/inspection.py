@@ -22,6 +22,7 @@ def describe(demonstrations: Demonstrations, task: Task | None = None) -> dict[s
     notes = _oddities(demonstrations, parts)
     if task is not None:
         with collecting_warnings(notes), closing(task.make_vec_env(1, seed=0)) as env:
+            warnings.filterwarnings("ignore", ".*actions never change")  # Among the notes already.
             FittedDemonstrations(demonstrations, BaseAlgorithm._wrap_env(env, verbose=0))
     return {
         "episodes": len(demonstrations),

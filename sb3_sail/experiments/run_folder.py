@@ -168,7 +168,7 @@ class RunFolder:
         if (source := self.settings.demonstrations) is None:
             return None
         if not self._demonstrations_path.exists():
-            return source.load(self.trust.everything)
+            return source.load(self.trust.everything, self.settings.task)
         return Demonstrations.load(self._demonstrations_path, self.trust.everything, max_bytes=source.max_bytes)
 
     def checkpoints(self) -> list[Checkpoint]:

@@ -1,14 +1,18 @@
 """Where a run's demonstrations come from."""
 
 import os
+from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from sb3_sail.demonstrations import Demonstrations
 from sb3_sail.demonstrations.readers.options import DEFAULT_MAX_BYTES
 from sb3_sail.experiments.errors import UsageError
+
+if TYPE_CHECKING:
+    from sb3_sail.experiments.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -20,10 +24,25 @@ class DemonstrationSource:
     max_bytes: float = DEFAULT_MAX_BYTES
     columns: dict[str, Any] = field(default_factory=dict)
     states_only: bool = False
+    mask: str | None = None
+    observation_keys: list[str] = field(default_factory=list)
 
-    def load(self, trusted: bool = False) -> Demonstrations:
+    def load(self, trusted: bool = False, task: "Task | None" = None) -> Demonstrations:
+        """The episodes, as the task's time limit cuts them."""
         source = self.locations[0] if len(self.locations) == 1 else list(self.locations)
-        demonstrations = Demonstrations.load(source, trusted, max_bytes=self.max_bytes, columns=self.columns)
+        demonstrations = Demonstrations.load(
+            source,
+            trusted,
+            max_bytes=self.max_bytes,
+            columns=self.columns,
+            mask=self.mask,
+            observation_keys=self.observation_keys,
+        )
+        if task is not None and any(episode.unsplit for episode in demonstrations):
+            from sb3_sail.demonstrations.fitting import time_limit_of  # Imports torch.
+
+            with closing(task.make_vec_env(1, seed=0)) as env:
+                demonstrations = demonstrations.split_at(time_limit_of(env))
         if self.states_only:
             demonstrations = demonstrations.without_actions()
         if self.episodes is None:

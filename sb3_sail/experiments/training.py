@@ -44,7 +44,7 @@ def train(
         RunFolder(out).check_unused()
     demonstrations = None
     if settings.demonstrations is not None:
-        demonstrations = settings.demonstrations.load(trusted)
+        demonstrations = settings.demonstrations.load(trusted, settings.task)
         settings = replace(settings, demonstrations=settings.demonstrations.absolute())
     settings = settings.with_preset(has_actions=demonstrations is not None and demonstrations.has_actions)
     with _training_env(settings) as env:

@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import h5py
 import imageio.v2 as imageio
 import numpy as np
 import pytest
@@ -39,6 +40,26 @@ def test_it_describes_episodes_spaces_and_oddities(command, pendulum):
     assert found["fits"] is None
     assert "mean 7.50 +/- 4.50, from 3 to 12" in command(f"inspect {pendulum}").out
     assert command(f"inspect {pendulum} {pendulum} --episodes 3 --json").json["lengths"] == [2, 3, 2]
+
+
+def test_inspect_and_a_run_count_the_episodes_that_the_time_limit_makes(command):
+    np.savez("flat.npz", observations=np.zeros((25, 3)), actions=np.zeros((25, 1)))
+    task = "--env Pendulum-v1 --env-arg max_episode_steps=10"
+    assert command("inspect flat.npz --json").json["lengths"] == [25]
+    assert command(f"inspect flat.npz {task} --json").json["lengths"] == [10, 10, 5]
+    untrained = "--steps 0 --set pretrain_steps=0 --n-envs 1 --eval-episodes 1 --no-progress"
+    assert "actions never change" in command(f"train --demos flat.npz {task} --episodes 2 {untrained} --out run").err
+    assert command("inspect run --json").json["lengths"] == [10, 10]
+
+
+def test_a_mask_and_observation_keys_choose_what_is_read(command):
+    with h5py.File("a.hdf5", "w") as file:
+        for number in range(2):
+            arrays = {key: np.zeros((number + 2, 1)) for key in ("obs/a", "obs/b", "actions")}
+            file.create_group(f"data/demo_{number}").update(arrays)
+        file["mask/valid"] = [b"demo_1"]
+    found = command("inspect a.hdf5 --mask valid --observation-key b --json").json
+    assert (found["lengths"], list(found["spaces"])) == ([3], ["observations['b']", "actions"])
 
 
 def test_it_says_whether_they_fit(command, refused, pendulum):

@@ -47,7 +47,7 @@ class Cells:
         if "actions" in arrays and arrays["actions"].shape[1] == 1 and arrays["actions"].dtype.kind in "iu":
             arrays["actions"] = arrays["actions"][:, 0]
         rows = arrays.pop("row")
-        episodes = split(arrays, place=lambda row: self._place(rows[row]))
+        episodes = split(arrays, place=lambda row: self._place(int(rows[row])))
         if self._first_line is not None:
             # A row that closes an episode has no action and no reward.
             n_rows = [
@@ -76,7 +76,7 @@ class Cells:
         filled = np.any([column.notna().to_numpy() for group in columns.values() for column in group], axis=0)
         if not filled.any():
             return
-        self._append("row", chunk.index.to_numpy()[filled])
+        self._append("row", chunk.index.to_numpy(np.uint32)[filled])
         for role, group in columns.items():
             group = group if filled.all() else [column[filled] for column in group]
             if role == "episode":
@@ -101,7 +101,7 @@ class Cells:
             raise DemonstrationError(f"{self._place(column.isna().idxmax())} has no episode. Fill it in, or delete it.")
         codes, names = column.factorize()
         numbers = self._episode_numbers
-        return np.array([numbers.setdefault(str(name).strip(), len(numbers)) for name in names])[codes]
+        return np.array([numbers.setdefault(str(name).strip(), len(numbers)) for name in names], np.int32)[codes]
 
     def _flags(self, column: Any) -> np.ndarray:
         # The same cell is 1, 1.0 or "1", depending on what else pandas found in its chunk.

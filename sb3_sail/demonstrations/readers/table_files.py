@@ -53,7 +53,7 @@ def read_csv(path: Path, options: ReadOptions) -> list[Episode]:
             has_commas = delimiter != "," and any("," in line and _DECIMAL_COMMA.search(line) for line in file)
             decimal = "," if has_commas else "."
             # As numbers, the episodes 1.1 and 1.10 would be one.
-            as_text = dict.fromkeys(find_columns(names, options.columns, warn=False).get("episode", ()), str)
+            as_text = dict.fromkeys(find_columns(names, options.columns, warn=False).get("episode", ()), object)
             chunks = _read_chunks(file, header_line, names, sep=delimiter, decimal=decimal, dtype=as_text)
             return Cells(chunks, options.columns, header_line + 1, decimal).episodes()
     except UnicodeDecodeError as error:
