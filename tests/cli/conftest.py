@@ -54,7 +54,8 @@ def refused(command):
     """Run a command line that must fail, and return its one line of complaint."""
 
     def run(line, status=1):
-        lines = [text for text in command(line, status).err.splitlines() if text != "a chatty environment"]
+        expected = ("a chatty environment", "warning: The demonstrated actions never change")  # The toys' own.
+        lines = [text for text in command(line, status).err.splitlines() if not text.startswith(expected)]
         assert len(lines) == 1 and lines[0].startswith("error: "), lines
         return lines[0]
 
