@@ -1,10 +1,10 @@
 """The contract with SB3 that ``SAIL`` and ``ReplaySAIL`` share: arguments, setting up, cloning and saving."""
 
+import inspect
 import math
+import random
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
@@ -12,22 +12,38 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
-from stable_baselines3.common.type_aliases import MaybeCallback, Schedule
-from stable_baselines3.common.utils import FloatSchedule
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, PyTorchObs, Schedule
+from stable_baselines3.common.utils import FloatSchedule, update_learning_rate
 from torch import Tensor, nn
 
 from sb3_sail.common.arguments import require_count, require_range, require_spaces
-from sb3_sail.common.averaging import WeightAverage
-from sb3_sail.common.migration import FORMAT_VERSION, upgrade_parameters, upgrade_settings
+from sb3_sail.common.migration import (
+    FORMAT_VERSION,
+    NUMPY_SCALARS,
+    upgrade_parameters,
+    upgrade_settings,
+    without_numpy_scalars,
+)
+from sb3_sail.common.randomness import RandomStream
+from sb3_sail.common.schedules import Decay
 from sb3_sail.common.soap import Soap
 from sb3_sail.defaults import Row, completed
 from sb3_sail.demonstrations import Demonstrations
-from sb3_sail.imitation.action_term import ActionTerm
+from sb3_sail.demonstrations.fitting import time_limit_of
+from sb3_sail.imitation.action_term import ActionTerm, as_drawn
 from sb3_sail.imitation.cloning import clone
+from sb3_sail.imitation.distance import EpisodeDistance
+from sb3_sail.imitation.keeper import Keeper
 from sb3_sail.imitation.policy_loss import PolicyLoss
 from sb3_sail.imitation.ratio import EncodedStates
 from sb3_sail.imitation.reference import Reference
+from sb3_sail.imitation.trials import Trials
 from sb3_sail.policies import SailCnnPolicy, SailMultiInputPolicy, SailPolicy, actor_parameters, has_fixed_features
+
+SelfAlgorithm = TypeVar("SelfAlgorithm", bound="ImitationAlgorithm")
+
+# The arguments that can change the shapes of the stored networks.
+SHAPING_ARGUMENTS = ("head_kwargs", "ratio_kwargs", "ratio_input", "freeze_convolutions", "use_sde")
 
 
 class History(nn.Module):
@@ -52,6 +68,7 @@ class ImitationAlgorithm(BaseAlgorithm):
     }
     action_space_types: ClassVar[tuple[type[spaces.Space], ...]]
     bounds_coef: ClassVar[float] = 1.0
+    judged_share: ClassVar[float] = 0.15
     ratio_input = "features"
 
     policy: ActorCriticPolicy
@@ -62,9 +79,11 @@ class ImitationAlgorithm(BaseAlgorithm):
     action_coef: float
     state_coef: float
     weight_decay: float
+    sparsity: float
     pretrain_steps: int
     noise_scale: float | Schedule
     average_last: float
+    keep_best: bool
     ratio_kwargs: dict[str, Any]
 
     def _take_arguments(self, defaults: Row, given: Row) -> None:
@@ -78,8 +97,16 @@ class ImitationAlgorithm(BaseAlgorithm):
         self.reward_coef = float(self._reward_by_default) if given["reward_coef"] is None else given["reward_coef"]
         self._needs_demonstrations = False
 
+    def _change_arguments(self, changes: Row) -> None:
+        """Apply the arguments that were given to ``load``."""
+        if "stats_window_size" in changes:
+            self._stats_window_size, self.ep_info_buffer = changes.pop("stats_window_size"), None
+        for name, value in changes.items():
+            is_merged = name in ("head_kwargs", "ratio_kwargs") and isinstance(value, dict | None)
+            setattr(self, name, getattr(self, name) | (value or {}) if is_merged else value)
+
     def _check_arguments(self) -> None:
-        for name in ("action_coef", "state_coef", "reward_coef", "weight_decay", "ent_coef"):
+        for name in ("action_coef", "state_coef", "reward_coef", "weight_decay", "sparsity", "ent_coef"):
             require_range(name, getattr(self, name), 0)
         require_range("gamma", self.gamma, 0, 1, exclusive=True)
         require_range("average_last", self.average_last, 0, 1)
@@ -102,6 +129,7 @@ class ImitationAlgorithm(BaseAlgorithm):
     def _setup_model(self) -> None:
         # `load` writes what was stored straight into `__dict__` and then comes here, so arguments are checked here.
         upgrade_settings(self.__dict__)
+        self._change_arguments(self.__dict__.pop("_changes", {}))
         self._check_arguments()
         if self._reward_by_default and self.demonstrations is None:
             warnings.warn("No `demonstrations` were given, so it learns from reward alone.", stacklevel=4)
@@ -114,6 +142,7 @@ class ImitationAlgorithm(BaseAlgorithm):
         self._actor = actor_parameters(self.policy)
         self.reference = Reference(self.policy, self.ratio_input == "motion", self.ratio_kwargs, self.gamma < 1)
         self.history = History()
+        self.keeper = Keeper([*self._actor.values(), *self.policy.buffers()])
         self._show_demonstrations()
 
     def _setup_policy(self) -> None:
@@ -127,15 +156,27 @@ class ImitationAlgorithm(BaseAlgorithm):
         self.reference.show(self.demonstrations, self.env)
 
     def set_random_seed(self, seed: int | None = None) -> None:
-        super().set_random_seed(seed)
-        self._seeds = np.random.default_rng(int(th.randint(2**62, (), device="cpu")) if seed is None else seed)
+        if seed is not None and self.device.type == "cpu":
+            # As SB3 does, except that `torch.manual_seed` would reseed every GPU too.
+            for set_seed in (random.seed, np.random.seed, th.default_generator.manual_seed, self.action_space.seed):
+                set_seed(int(seed))
+            if self.env is not None:
+                self.env.seed(seed)
+        else:
+            super().set_random_seed(seed)
+        self._stream_seed = int(th.randint(2**62, (), device="cpu")) if seed is None else int(seed)
+        self._stream: RandomStream | None = None
 
-    @contextmanager
-    def _own_random_stream(self) -> Iterator[None]:
-        """Keep this model's draws apart from the rest of the process, other models included."""
-        with th.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
-            th.manual_seed(self._seeds.integers(2**62))
-            yield
+    @property
+    def _random_stream(self) -> RandomStream:
+        # A loaded model's age goes into the seed, or each round of loading and learning would draw the same noise.
+        self._stream = self._stream or RandomStream(hash((self._stream_seed, self.keeper.steps)) % 2**62, self.device)
+        return self._stream
+
+    @property
+    def kept_at(self) -> int:
+        """The steps that the model had taken in all when its present policy was made. It is 0 for the clone."""
+        return self.keeper.kept_at
 
     def _setup_learn(
         self,
@@ -154,12 +195,10 @@ class ImitationAlgorithm(BaseAlgorithm):
                 f"To go on learning, pass them again: `{name}.load(path, env, demonstrations=...)`."
             )
         self._show_demonstrations()
-        shown = self.reference.demonstrations
         pretraining = not self.history.started and self.pretrain_steps > 0
-        if pretraining and shown is not None:
-            shown.fit_normalizers()  # Before the reset, whose observations a VecNormalize must already scale rightly.
-            if isinstance(self.policy, SailPolicy):
-                self.policy.fit_inputs(self.reference.observations()[0])
+        if pretraining:
+            self._fit_scaling()  # Before the reset, whose observations a VecNormalize must already scale rightly.
+        resets = reset_num_timesteps or self._last_obs is None
         setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         self._action_term = self._make_action_term(cached=has_fixed_features(self.policy))
         if pretraining and self._action_term is not None:
@@ -167,8 +206,23 @@ class ImitationAlgorithm(BaseAlgorithm):
             self.logger.dump(self.num_timesteps)
         self._action_term = self._make_action_term(self._caches_first_stage)
         self.history.started.fill_(True)
-        self._average = WeightAverage(self._policy_loss().decayed)
+        self.keeper.follow_policy()
+        if total_timesteps > 0:
+            self.reference.fit_encoder(self.policy)
+        if resets or not hasattr(self, "_trials"):
+            distance = EpisodeDistance(self.reference, time_limit_of(self.env))
+            self._trials = Trials(self.keeper, distance, self.n_envs, self.judged_share, self._end_round)
         return setup
+
+    def _fit_scaling(self) -> None:
+        if (shown := self.reference.demonstrations) is None:
+            return
+        shown.fit_normalizers()
+        policy = getattr(self.policy, "_orig_mod", self.policy)  # Under `torch.compile`.
+        if isinstance(policy, SailPolicy):
+            policy.fit_inputs(self.reference.observations()[0])
+            if shown.actions is not None:
+                policy.fit_actions(as_drawn(shown.actions, policy))
 
     @property
     def _caches_first_stage(self) -> bool:
@@ -180,7 +234,7 @@ class ImitationAlgorithm(BaseAlgorithm):
         return None if shown is None or shown.actions is None else ActionTerm(self.policy, shown, cached)
 
     def _policy_loss(self) -> PolicyLoss:
-        coefs = (self.action_coef, self.ent_coef, self.bounds_coef, self.weight_decay)
+        coefs = (self.action_coef, self.sparsity, self.ent_coef, self.bounds_coef, self.weight_decay)
         return PolicyLoss(self.policy, self._actor, self._action_term, *coefs, self.max_grad_norm)
 
     @property
@@ -189,21 +243,56 @@ class ImitationAlgorithm(BaseAlgorithm):
         coefs = {"state": self.state_coef if self._needs_demonstrations else 0, "reward": self.reward_coef}
         return {name: coef for name, coef in coefs.items() if coef}
 
+    def _scheduled(self, schedule: float | Schedule) -> float:
+        """Return a schedule's present value. SB3's follow this call's progress, and the defaults the model's age."""
+        function = FloatSchedule(schedule).value_schedule
+        while isinstance(function, FloatSchedule):
+            function = function.value_schedule
+        return float(
+            function(self.keeper.steps if isinstance(function, Decay) else max(self._current_progress_remaining, 0))
+        )
+
+    def _update_learning_rate(self, optimizers: Any) -> None:
+        self.logger.record("train/learning_rate", learning_rate := self._scheduled(self.lr_schedule))
+        update_learning_rate(optimizers, learning_rate)
+
     def _scale_noise(self) -> None:
         """Follow ``noise_scale``, on top of what the noise has learned. A learning rate of 0 freezes the policy."""
-        if not hasattr(self.policy, "log_std") or self.lr_schedule(self._current_progress_remaining) == 0:
+        if not hasattr(self.policy, "log_std") or self._scheduled(self.lr_schedule) == 0:
             return
-        scale = FloatSchedule(self.noise_scale)(max(self._current_progress_remaining, 0.0))
+        scale = self._scheduled(self.noise_scale)
         require_range("noise_scale", scale, 0, exclusive=True)
         self.policy.log_std.data += math.log(scale / float(self.history.noise_scale))
         self.history.noise_scale.fill_(scale)
 
+    def _reset_noise(self, n_envs: int) -> None:
+        with self.keeper.learner.worn():
+            self.policy.reset_noise(n_envs)
+
+    def _with_trials(self, observations: PyTorchObs, drawn: Tensor) -> Tensor:
+        """Return the learner's actions, with the candidate's in the environments where that is being judged."""
+        return self._trials.act(self.policy, self._last_obs, observations, drawn) if self.keep_best else drawn
+
+    def _observe(self, new_obs: Any, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
+        """Call after each step of the environments."""
+        self.keeper.steps += self.n_envs
+        normalizer = self._vec_normalize_env  # Its scale of rewards drifts, and rounds must be comparable.
+        rewards = rewards if normalizer is None else normalizer.get_original_reward()
+        self._trials.observe(new_obs, rewards if self.reward_coef else np.zeros(self.n_envs), dones, infos)
+
+    def _end_round(self) -> None:
+        self.keeper.decide(self.state_coef if self.reward_coef else 1.0, self.reward_coef, self.logger)
+
     def _average_weights(self) -> None:
-        """Call after each update. After the last one, and so before ``on_training_end``, the mean takes over."""
-        if self._current_progress_remaining <= self.average_last:
-            self._average.add()
-        if self._current_progress_remaining <= 0 < self.average_last:
-            self._average.adopt()
+        """Call after each update of the learner."""
+        self.keeper.update_average(self.average_last)
+        if not self.keep_best:
+            self.keeper.keep(self.keeper.average, self.keeper.steps)
+
+    def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
+        # SB3 knows only the first of the two usual names.
+        named = [{"is_success": info["success"]} | info if "success" in info else info for info in infos]
+        super()._update_info_buffer(named, dones)
 
     @th.no_grad()
     def log_ratio(self, observations: np.ndarray | dict[str, np.ndarray]) -> np.ndarray:
@@ -220,11 +309,49 @@ class ImitationAlgorithm(BaseAlgorithm):
         states = EncodedStates(encoded, encoded.new_zeros(len(encoded), dtype=th.bool))
         return self.reference.ratio_model(states).cpu().numpy()
 
+    @classmethod
+    def load(
+        cls: type[SelfAlgorithm],
+        path: Any,
+        env: GymEnv | None = None,
+        device: th.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        **kwargs: Any,
+    ) -> SelfAlgorithm:
+        """Load a model, as in SB3. Each further argument is one of the constructor's, and is applied or refused."""
+        if unknown := kwargs.keys() - (inspect.signature(cls).parameters.keys() - {"policy", "_init_setup_model"}):
+            raise ValueError(
+                f"`{cls.__name__}.load` cannot apply {', '.join(f'`{name}`' for name in sorted(unknown))}."
+            )
+        same = {"policy_kwargs": kwargs.pop("policy_kwargs")} if "policy_kwargs" in kwargs else {}  # SB3 checks them.
+        arguments = (path, env, device, custom_objects, print_system_info, force_reset)
+        try:
+            with th.serialization.safe_globals(NUMPY_SCALARS):
+                return super().load(*arguments, _changes=dict(kwargs), **same)
+        except RuntimeError as error:
+            if "state_dict" in str(error) and (names := [f"`{name}`" for name in kwargs if name in SHAPING_ARGUMENTS]):
+                raise ValueError(f"The stored weights do not fit the new {' or '.join(names)}.") from error
+            raise
+
+    def get_parameters(self) -> dict[str, dict]:
+        return without_numpy_scalars(super().get_parameters())
+
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
-        super().set_parameters(upgrade_parameters(load_path_or_dict, device), exact_match, device)
+        parameters = upgrade_parameters(load_path_or_dict, device)
+        if "keeper" not in parameters:  # As in format 6. The next `learn` starts from the policy's weights.
+            parameters["keeper"] = self.keeper.state_dict()
+        if (ratio := parameters.get("reference.ratio_model")) and not any(key.startswith("view.") for key in ratio):
+            parameters["reference.ratio_model"] = self.reference.ratio_model.view.state_dict(prefix="view.") | ratio
+        if "policy" in parameters and hasattr(self.policy, "_orig_mod"):
+            parameters["policy"] = {f"_orig_mod.{name}": value for name, value in parameters["policy"].items()}
+        super().set_parameters(parameters, exact_match, device)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "demonstrations", "_actor", "_action_term", "_average", "_seeds"]
+        rebuilt = ["_actor", "_action_term", "_stream", "_stream_seed", "_trials"]
+        return [*super()._excluded_save_params(), "demonstrations", *rebuilt]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        return ["policy", "policy.optimizer", "history", *(f"reference.{name}" for name in Reference.saved)], []
+        reference = [f"reference.{name}" for name in Reference.saved]
+        return ["policy", "policy.optimizer", "history", "keeper", *reference], []

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from stable_baselines3.common.utils import LinearSchedule
 from torch import nn
+
+from sb3_sail.common.schedules import Decay
 
 Row = dict[str, Any]
 
@@ -11,7 +12,7 @@ Row = dict[str, Any]
 DEFAULTS: dict[str, dict[str, Row]] = {
     "SAIL": {
         "always": {
-            "learning_rate": LinearSchedule(1e-3, 1e-5, 1.0),
+            "learning_rate": Decay(1e-3, half_life=100_000, warm_up=16_000),
             "rollout_size": 2048,
             "batch_size": 256,
             "n_epochs": 8,
@@ -23,26 +24,38 @@ DEFAULTS: dict[str, dict[str, Row]] = {
             "action_coef": 0.15,
             "state_coef": 1.0,
             "weight_decay": 0.0,
+            "sparsity": 30.0,
             "pretrain_steps": 2000,
             "noise_scale": 1.0,
             "average_last": 0.25,
+            "keep_best": True,
             # Least squares could overturn a nearly certain discrete choice in one batch, without trying the others.
             "surrogate": "clipped",
             "anchor_decay": 0.0,
             "random_steps": 0,
-            "ratio_kwargs": {"gradient_penalty": 0.03, "ending_cost": 1.5},
+            "ratio_kwargs": {
+                "gradient_penalty": 0.03,
+                "ending_cost": 1.5,
+                "steadiness": 2,
+                "follow_goals": True,
+                "merge_endings": True,
+            },
             "head_kwargs": {},
             "policy_kwargs": {},
         },
         "Box actions": {
+            "learning_rate": Decay(1.5e-3, half_life=100_000, warm_up=12_000),
             "surrogate": "least-squares",
             "gamma": 0.99,
-            "ratio_kwargs": {"effective_share": 0.5},
+            "gae_lambda": 0.8,
+            "clip_range": 0.15,
+            "noise_scale": 1.5,
+            "ratio_kwargs": {"gradient_penalty": 0.06, "effective_share": 0.5},
             "head_kwargs": {
                 "learning_rate": 2.5e-3,
                 "weight_decay": 0.15,
                 "momentum": 0.5,
-                "transitions_per_update": 100,
+                "transitions_per_update": 40,
             },
         },
         "no actions": {
@@ -51,14 +64,16 @@ DEFAULTS: dict[str, dict[str, Row]] = {
             "ratio_kwargs": {"gradient_penalty": 0.1, "ending_cost": 0.5},
         },
         "discrete actions": {
-            "learning_rate": LinearSchedule(5e-4, 1e-5, 1.0),
+            "learning_rate": Decay(5e-4, half_life=100_000, warm_up=16_000),
             "ent_coef": 0.05,
             "anchor_decay": 15.0,
             "ratio_kwargs": {"gradient_penalty": 0.5, "ending_cost": 0.0},
             "policy_kwargs": {"activation_fn": nn.Tanh},
         },
         "fixed features": {
-            "learning_rate": LinearSchedule(5e-4, 1e-5, 1.0),
+            "learning_rate": Decay(5e-4, half_life=250_000),
+            "keep_best": False,
+            "sparsity": 0.0,
             "surrogate": "least-squares",
             "gamma": 0.99,
             "ent_coef": 0.02,
@@ -69,7 +84,7 @@ DEFAULTS: dict[str, dict[str, Row]] = {
     },
     "ReplaySAIL": {
         "always": {
-            "learning_rate": LinearSchedule(1.5e-3, 1e-5, 1.0),
+            "learning_rate": Decay(1.2e-3, half_life=40_000, warm_up=12_000),
             "learning_starts": 2000,
             "batch_size": 256,
             "tau": 0.01,
@@ -80,11 +95,19 @@ DEFAULTS: dict[str, dict[str, Row]] = {
             "action_coef": 0.2,
             "state_coef": 1.0,
             "weight_decay": 0.0,
+            "sparsity": 30.0,
             "pretrain_steps": 2000,
-            "noise_scale": LinearSchedule(1.0, 0.5, 1.0),
+            "noise_scale": Decay(1.0, half_life=50_000, end=0.4),
             "average_last": 0.25,
+            "keep_best": True,
             # It takes more updates than SAIL's, and the policy climbs its slope, so it is held smoother.
-            "ratio_kwargs": {"gradient_penalty": 0.3, "ending_cost": 0.0},
+            "ratio_kwargs": {
+                "gradient_penalty": 0.3,
+                "ending_cost": 0.0,
+                "steadiness": 2,
+                "follow_goals": True,
+                "merge_endings": True,
+            },
             "policy_kwargs": {},
         },
     },
@@ -115,6 +138,8 @@ PRESETS: dict[str, dict[str, Row]] = {
                 "ratio_input": "motion",
                 "freeze_convolutions": True,
                 "learning_rate": "linear:3e-4",
+                "keep_best": False,
+                "sparsity": 0,
                 "anchor_decay": 0,  # The clone is far from good, and must be free to change.
                 "action_coef": 1.0,  # At the default, the policy forgets demonstrated games that it could replay.
                 "n_epochs": 4,

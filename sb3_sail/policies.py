@@ -26,6 +26,8 @@ from sb3_sail.common.extractors import Extractor, is_fixed, preprocess
 from sb3_sail.common.layers import Rescaler, Standardizer
 from sb3_sail.common.observations import chunks, example, is_finite, is_image
 
+__all__ = ["Extractor", "SailCnnPolicy", "SailMultiInputPolicy", "SailPolicy"]
+
 # Exploration noise, as a share of half the action range.
 ACTION_STD = 0.2
 # gSDE sums one noise term per hidden unit, so each must be smaller.
@@ -122,9 +124,20 @@ class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
             self.rescaler = Rescaler(*action_bounds(self))
             if not self.use_sde:
                 self.action_dist = ClippedGaussian(self.rescaler)
-            if log_std_init is None:
-                half_range = self.rescaler.half_range.where(self.rescaler.half_range > 0, 1.0)
-                self.log_std.data += (half_range if self.log_std.shape[-1] > 1 else half_range.mean()).log()
+        self._has_relative_noise = log_std_init is None
+        self._scale_noise_by_range(1)
+
+    def _scale_noise_by_range(self, power: int) -> None:
+        if self.rescaler is not None and self._has_relative_noise:
+            half_range = self.rescaler.half_range.where(self.rescaler.half_range > 0, 1.0)
+            self.log_std.data += power * (half_range if self.log_std.shape[-1] > 1 else half_range.mean()).log()
+
+    def fit_actions(self, actions: Tensor) -> None:
+        """Measure Box actions, and their default noise, by these demonstrated ones if the bounds are far wider."""
+        if self.rescaler is not None:
+            self._scale_noise_by_range(-1)
+            self.rescaler.fit(actions)
+            self._scale_noise_by_range(1)
 
     def fit_inputs(self, observations: PyTorchObs) -> None:
         """Standardise the inputs on these observations, and fit any ``Extractor`` to them."""
@@ -141,6 +154,14 @@ class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
         assert isinstance(extractor, Extractor)
         stage = extractor.stages()[0]
         return {FIRST_STAGE: th.cat([stage(self._inputs(part, extractor)) for part in chunks(observations)])}
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        # The whole weights of one of SB3's policies were trained with no scaling.
+        scalers = [(name, part) for name, part in self.named_modules() if isinstance(part, Standardizer | Rescaler)]
+        identity = {f"{prefix}{name}.{key}": value for name, part in scalers for key, value in part.identity().items()}
+        if self.state_dict(prefix=prefix).keys() - state_dict.keys() == identity.keys():
+            state_dict |= identity
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def obs_to_tensor(self, observation: np.ndarray | dict[str, np.ndarray]) -> tuple[PyTorchObs, bool]:
         # Nothing further on would notice, and `predict` would return NaN as an action.

@@ -9,14 +9,17 @@ from gymnasium import spaces
 from stable_baselines3.common.logger import KVWriter, Logger
 
 from sb3_sail import SAIL, Demonstrations, ReplaySAIL
+from sb3_sail.imitation.action_term import ActionTerm
 
 VECTOR = spaces.Box(-1, 1, (3,))
 IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
 TORQUE = spaces.Box(-2, 2, (2,))
 STEPS = 64
+# Too short a run to judge a policy would keep the clone.
+LATEST = {"keep_best": False, "average_last": 0.0, "learning_rate": 1e-3}
 QUICK = {
-    SAIL: {"n_steps": 32, "batch_size": 16, "n_epochs": 2, "pretrain_steps": 5},
-    ReplaySAIL: {"buffer_size": 500, "learning_starts": 8, "batch_size": 16, "pretrain_steps": 5},
+    SAIL: {"n_steps": 32, "batch_size": 16, "n_epochs": 2, "pretrain_steps": 5, **LATEST},
+    ReplaySAIL: {"buffer_size": 500, "learning_starts": 8, "batch_size": 16, "pretrain_steps": 5, **LATEST},
 }
 
 
@@ -40,6 +43,17 @@ class Noise(gym.Env):
         ended, falls = self.n_steps == 7, self.n_episodes % 2 == 0
         reward = self.pay * float(np.sum(action))
         return self.observation_space.sample(), reward, ended and falls, ended and not falls, {}
+
+
+class Counter(Noise):
+    """Shows the number of steps taken in the episode."""
+
+    def reset(self, **kwargs):
+        return 0 * super().reset(**kwargs)[0], {}
+
+    def step(self, action):
+        _, *rest = super().step(action)
+        return np.full(3, self.n_steps, np.float32), *rest
 
 
 class Reach(gym.Env):
@@ -114,10 +128,17 @@ def weights(module):
 
 
 def learns(model, steps=STEPS):
-    """Whether the steps after cloning change the policy's output layer, and leave every weight finite."""
-    cloned = weights(model.learn(0).policy.action_net)
+    """Whether the steps after cloning bring the policy nearer to the demonstrated actions, when those weigh most."""
+
+    def action_loss():
+        with th.random.fork_rng(), th.no_grad():
+            th.manual_seed(0)
+            return sum(ActionTerm(model.policy, model.reference.demonstrations).loss(model.policy) for _ in range(4))
+
+    model.learn(0).action_coef = 100.0
+    cloned = action_loss()
     model.learn(steps)
-    return bool(weights(model.policy).isfinite().all()) and not th.equal(weights(model.policy.action_net), cloned)
+    return bool(action_loss() < cloned)
 
 
 class Log(KVWriter):

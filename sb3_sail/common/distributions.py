@@ -42,8 +42,7 @@ class ClippedGaussian(UncheckedGaussian):
 
     def mode(self) -> Tensor:
         mean, std = self.distribution.mean, self.distribution.stddev.detach()
-        center, half_range = self._rescaler.center, self._rescaler.half_range
-        return th.where(self._rescaler.bounded, clipped_mean(mean, std, center - half_range, center + half_range), mean)
+        return th.where(self._rescaler.bounded, clipped_mean(mean, std, self._rescaler.low, self._rescaler.high), mean)
 
 
 class UncheckedCategorical(CategoricalDistribution):

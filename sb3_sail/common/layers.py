@@ -1,36 +1,22 @@
 """Small network parts that the policy, the ratio model and the heads share."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch as th
 from stable_baselines3.common.torch_layers import create_mlp
 from torch import Tensor, nn
 
-MIN_SPREAD = 1e-2
+# A column whose spread is less than this share of its size differs only by rounding.
+ROUNDING = 1e-6
 MAX_DEVIATIONS = 5.0
+NARROW_SHARE = 0.2
 # A terminal flag enters a network as this many standard deviations, so that it stands out among the inputs.
 TERMINAL_INPUT = 3.0
 # A small network's activations on this many rows stay in the processor's cache.
 BLOCK_ROWS = 1024
 
 
-class _IdentityByDefault(nn.Module):
-    """A module that starts as the identity, and returns to it on loading weights that were trained without it."""
-
-    def __init__(self, **buffers: Tensor) -> None:
-        super().__init__()
-        self._identity = buffers
-        for name, value in buffers.items():
-            self.register_buffer(name, value.clone())
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        for name, value in self._identity.items():
-            state_dict.setdefault(prefix + name, value)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
-
-class Standardizer(_IdentityByDefault):
+class Standardizer(nn.Module):
     """Shifts and scales inputs to zero mean and unit spread on the data it was fitted to, and clips outliers.
 
     :param rescale: If false, it only shifts them.
@@ -40,18 +26,26 @@ class Standardizer(_IdentityByDefault):
     spread: Tensor
     limit: Tensor
 
-    def __init__(self, shape: tuple[int, ...], rescale: bool = True) -> None:
-        super().__init__(mean=th.zeros(shape), spread=th.ones(shape), limit=th.tensor(th.inf))
-        self.rescale = rescale
+    def __init__(self, shape: tuple[int, ...], rescale: bool = True, min_spread: float = 0.0) -> None:
+        super().__init__()
+        self.rescale, self._min_spread = rescale, min_spread
+        self.register_buffer("mean", th.zeros(shape))
+        self.register_buffer("spread", th.ones(shape))
+        self.register_buffer("limit", th.tensor(th.inf))
+
+    def identity(self) -> dict[str, Tensor]:
+        """Return the state in which it changes nothing."""
+        return Standardizer(self.mean.shape).state_dict()
 
     def fit(self, inputs: Tensor) -> None:
         self.mean.copy_(inputs.mean(0))
         if not self.rescale:
             return
-        spread = inputs.std(0, correction=0)
-        # The data say nothing about the scale of a constant column, such as a goal, so it keeps its own.
-        constant = (inputs == inputs[0]).all(0)
-        self.spread.copy_(th.where(constant, 1.0, spread.clamp_min(MIN_SPREAD)))
+        spread, size = inputs.std(0, correction=0), self.mean.abs()
+        varies = spread > ROUNDING * size
+        # The data say nothing of the scale of a constant column, such as a goal. Its size or the others' stands in.
+        usual = spread[varies].median() if varies.any() else 1.0
+        self.spread.copy_(spread.clamp_min(self._min_spread).where(varies, size.where(size > 0, usual)))
         self.limit.fill_(MAX_DEVIATIONS)
 
     def forward(self, inputs: Tensor) -> Tensor:
@@ -59,22 +53,39 @@ class Standardizer(_IdentityByDefault):
         return (centred / self.spread).clamp(-self.limit, self.limit) if self.rescale else centred
 
 
-class Rescaler(_IdentityByDefault):
-    """Maps [-1, 1] to the interval from ``low`` to ``high``.
+class Rescaler(nn.Module):
+    """Maps [-1, 1] to the range that actions are measured in: their bounds, unless ``fit`` finds those far too wide.
 
-    ``bounded`` says whether deterministic actions allow for clipping to that interval. It is false for the weights of
+    ``bounded`` says whether deterministic actions allow for clipping to the bounds. It is false for the weights of
     SB3's policies, which go on acting as they did.
     """
 
     center: Tensor
     half_range: Tensor
     bounded: Tensor
+    low: Tensor
+    high: Tensor
 
     def __init__(self, low: Tensor, high: Tensor) -> None:
-        super().__init__(center=th.zeros_like(low), half_range=th.ones_like(low), bounded=th.tensor(False))
-        self.bounded.fill_(True)
-        self.center.copy_((high + low) / 2)
-        self.half_range.copy_((high - low) / 2)
+        super().__init__()
+        self.register_buffer("center", (high + low) / 2)
+        self.register_buffer("half_range", (high - low) / 2)
+        self.register_buffer("bounded", th.tensor(True))
+        self.register_buffer("low", low, persistent=False)
+        self.register_buffer("high", high, persistent=False)
+
+    def identity(self) -> dict[str, Tensor]:
+        """Return the state in which it changes nothing."""
+        return {"center": th.zeros_like(self.low), "half_range": th.ones_like(self.low), "bounded": th.tensor(False)}
+
+    def fit(self, actions: Tensor) -> None:
+        """Narrow the range to these actions', wherever they use only a small share of it."""
+        low, high = actions.aminmax(dim=0)
+        share = ((high - low) / 2 / self.half_range).nan_to_num()
+        share = share.where(share > 0, share.max())  # A constant action says nothing of its scale.
+        is_narrow = (share > 0) & (share < NARROW_SHARE)
+        self.center.copy_(th.where(is_narrow, (high + low) / 2, self.center))
+        self.half_range.mul_(th.where(is_narrow, share, 1.0))
 
     def forward(self, inputs: Tensor) -> Tensor:
         return th.addcmul(self.center, inputs, self.half_range)

@@ -2,9 +2,24 @@
 
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.save_util import load_from_zip_file
 
 FORMAT_VERSION = 7
+# An optimizer keeps its settings as they were given, and format 6 stored NumPy's numbers as such.
+NUMPY_SCALARS: list[Any] = [np.float64().__reduce__()[0], np.dtype, *(type(np.dtype(code)) for code in "efdil")]
+
+
+def without_numpy_scalars(parameters: dict[str, dict]) -> dict[str, dict]:
+    """Make the optimizers' settings plain numbers, which torch loads with no list of allowed classes."""
+    for state in parameters.values():
+        for group in state.get("param_groups", ()):
+            group |= {name: np.array(value).tolist() for name, value in group.items() if _has_numpy(value)}
+    return parameters
+
+
+def _has_numpy(value: Any) -> bool:
+    return any(map(_has_numpy, value)) if isinstance(value, tuple) else isinstance(value, np.generic)
 
 
 def upgrade_settings(settings: dict[str, Any]) -> None:
@@ -17,6 +32,9 @@ def upgrade_settings(settings: dict[str, Any]) -> None:
     if version == 6:
         # ReplaySAIL's were not stored.
         settings["ratio_kwargs"] = settings.pop("ratio_settings", {"gradient_penalty": 0.3, "ending_cost": 0.0})
+        settings |= {"keep_best": False, "sparsity": 0.0}
+        if settings.pop("_updates_follow_transitions", False):
+            settings["gradient_steps"] = None
         if "head_type" in settings:
             settings["rollout_size"] = settings.pop("_transitions_per_batch")
             pace = {"transitions_per_update": settings.pop("_transitions_per_head_update")}

@@ -68,21 +68,21 @@ class Head(nn.Module, ABC):
         """Fit the head to the window, whose newest batch has these scores, and return the relative TD error."""
         table = self.features(window.states)
         self._scale = self.feature_scale(table)
-        rows = (window.before.flatten(), window.after.flatten())
-        self._before, self._after = (table.index_select(0, part).div_(self._scale) for part in rows)
-        after = self._after.unflatten(0, window.after.shape)
-        traces = backward_td.backward_traces(after, window.terminal, window.done, gamma * trace_decay)
-
-        self._window, self._scores, self._gamma = window, scores, gamma
-        self._continues = ~window.first.flatten()
-        self._mass = backward_td.absorbing_mass(window.terminal.flatten(), gamma)
+        table, rows = table / self._scale, window.rows
+        traces = backward_td.backward_traces(table[window.after], window.terminal, window.done, gamma * trace_decay)
+        before, after, first, self._reward, projected, traces = (
+            column.flatten(0, 1).index_select(0, rows)
+            for column in (window.before, window.after, window.first, window.reward, window.projected_scores, traces)
+        )
+        self._before, self._after = table.index_select(0, before), table.index_select(0, after)
+        self._scores, self._gamma, self._continues, self._ratio = scores, gamma, ~first, window.states.ratio[after]
+        self._mass = backward_td.absorbing_mass(window.states.terminal[after], gamma)
         # The fixed point is g plus a constant, and g has zero mean over the visited states.
         # `sum` adds pairwise. A matrix product may add in order, and the solve would magnify its rounding.
         sums = in_blocks(lambda mass, block: (mass * block).sum(0, keepdim=True), self._mass[:, None], self._after)
         self._center = sums.sum(0) / self._mass.sum()
         predecessors = self._before * self._continues[:, None]
-        projected = window.projected_scores.flatten(0, 1)
-        return self.solver.update(Problem(predecessors, self._after, traces.flatten(0, 1), projected, gamma), scores)
+        return self.solver.update(Problem(predecessors, self._after, traces, projected, gamma), scores)
 
     @th.no_grad()
     def gradient_at(self, states: States) -> Tensor:
@@ -93,8 +93,7 @@ class Head(nn.Module, ABC):
     def state_gradient(self, demonstrated: Callable[[], States]) -> Gradient:
         """Return the gradient of the demonstrated states' mean log-likelihood. Only one read-out asks for them."""
         if self.readout == "ratio":
-            ratio = self._window.states.ratio[self._window.after.flatten()]
-            query = self._centered_mean(self._after, self._mass * ratio)
+            query = self._centered_mean(self._after, self._mass * self._ratio)
         else:
             shown = demonstrated()
             mass = backward_td.absorbing_mass(shown.terminal, self._gamma)
@@ -104,9 +103,8 @@ class Head(nn.Module, ABC):
     @th.no_grad()
     def reward_gradient(self) -> Gradient:
         """Return the policy gradient, ``E[r * (score + gamma * g(s))]`` (Morimura et al., 2010)."""
-        reward = self._window.reward.flatten()
-        query = self._gamma * self._centered_mean(self._before, reward * self._continues)
-        return self.solver.gradient(query, reward, self._scores)
+        query = self._gamma * self._centered_mean(self._before, self._reward * self._continues)
+        return self.solver.gradient(query, self._reward, self._scores)
 
     def without_baseline(self, weights: Tensor, n_steps: int | None = None) -> Tensor:
         """Return the window's last ``n_steps`` weights, or its newest batch's, less what the state before predicts."""

@@ -37,7 +37,13 @@ class Transitions(NamedTuple):
     first: Tensor  # Nothing led to s.
     done: Tensor  # The next step does not go on from s'.
     reward: Tensor
+    explored: Tensor  # The learner took this step. Nothing learns from the others, which were played to be judged.
     projected_scores: Tensor
+
+    @property
+    def rows(self) -> Tensor:
+        """The explored steps, as indices into the flattened fields."""
+        return self.explored.flatten().nonzero()[:, 0]
 
     @property
     def terminal(self) -> Tensor:
@@ -45,7 +51,7 @@ class Transitions(NamedTuple):
 
     @property
     def visited(self) -> EncodedStates:
-        return self.states.for_ratio(self.after.flatten())
+        return self.states.for_ratio(self.after[self.explored])
 
 
 class Window:
@@ -60,7 +66,7 @@ class Window:
             # A reset or an interrupted rollout leaves a gap, which no trace may cross.
             last = self._batches[-1]
             left, resumed = last.states.encoded[last.after[-1]], batch.states.encoded[batch.before[0]]
-            last.done[-1] |= ~th.isclose(left, resumed, atol=1e-3).all(1)
+            last.done[-1] |= ~th.isclose(left, resumed, atol=1e-3).all(1) | ~batch.explored[0]
         self._batches.append(batch)
 
         shifted, offset = [], 0

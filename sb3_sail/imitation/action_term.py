@@ -45,10 +45,13 @@ def for_environment(drawn: Tensor, policy: ActorCriticPolicy) -> np.ndarray:
 
 
 class ActionUnits:
-    """Measures a policy's Box actions in units in which their bounds are -1 and 1."""
+    """Measures a policy's Box actions in units in which their range is from -1 to 1."""
 
     def __init__(self, policy: ActorCriticPolicy) -> None:
         low, high = action_bounds(policy)
+        rescaler = getattr(policy, "rescaler", None)
+        if rescaler is not None and rescaler.bounded:
+            low, high = rescaler.center - rescaler.half_range, rescaler.center + rescaler.half_range
         self.center = (high + low) / 2
         self.half_range = th.where(high > low, (high - low) / 2, 1.0)
 
@@ -76,6 +79,9 @@ class ActionTerm:
         self._policy, self._demonstrations, self._cached = policy, demonstrations, cached
         self._units = ActionUnits(policy) if isinstance(policy.action_space, spaces.Box) else None
         self._actions = as_drawn(demonstrations.actions, policy)
+
+    def __len__(self) -> int:
+        return len(self._actions)
 
     def sample(self) -> tuple[PyTorchObs, Tensor]:
         rows = random_rows(len(self._actions), BATCH_SIZE)

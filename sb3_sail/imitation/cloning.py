@@ -3,8 +3,8 @@
 import torch as th
 from tqdm.auto import trange
 
-from sb3_sail.common.averaging import WeightAverage
 from sb3_sail.common.observations import has_images
+from sb3_sail.common.weights import Weights
 from sb3_sail.imitation.policy_loss import PolicyLoss
 
 LEARNING_RATE = 1e-3
@@ -19,14 +19,15 @@ def clone(loss: PolicyLoss, n_updates: int, progress_bar: bool) -> float:
     assert loss.action_term is not None
     policy, parameters = loss.policy, list(loss.parameters.values())
     optimizer = th.optim.Adam(parameters, LEARNING_RATE, fused=True)
-    average = WeightAverage(parameters) if has_images(policy.observation_space) else None
+    average = Weights(parameters)
+    n_unaveraged = int((1 - AVERAGE_LAST) * n_updates) if has_images(policy.observation_space) else n_updates - 1
+    coef = loss.action_coef or FALLBACK_ACTION_COEF
     policy.set_training_mode(True)
     for update in trange(1, 1 + n_updates, desc="Cloning", disable=not progress_bar):
         error = loss.action_term.loss(policy)
-        loss.descend(optimizer, {"action": (loss.action_coef or FALLBACK_ACTION_COEF) * error})
-        if average is not None and update > (1 - AVERAGE_LAST) * n_updates:
-            average.add()
-    if average is not None:
-        average.adopt()
+        loss.descend(optimizer, {"action": coef * error} | loss.sparsity_term(coef))
+        if update > n_unaveraged:
+            average.blend(parameters, 1 / (update - n_unaveraged))
+    average.install()
     policy.set_training_mode(False)
     return error.item()

@@ -1,8 +1,11 @@
 """The vectors in which the ratio model, the heads and the critic see observations."""
 
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
+from itertools import accumulate
 
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.type_aliases import PyTorchObs
@@ -45,8 +48,25 @@ class StateEncoder(nn.Module):
         self.n_features = self._flatten(example(self.space, policy.device)).shape[1]
         own_choice = extractor.n_ratio_features if isinstance(extractor, Extractor) else self.n_features
         self.n_ratio_inputs = N_MOTION_FEATURES if with_motion else own_choice
-        self.standardizer = Standardizer((self.n_features,))
+        # Scaling up a network's nearly dead unit would only add noise. Observations may be in any units.
+        self.standardizer = Standardizer((self.n_features,), min_spread=0.0 if self.extractor is None else 1e-2)
         self.register_buffer("fitted", th.tensor(False))
+
+    def columns_of(self, inputs: Iterable[str | int]) -> list[int]:
+        """Return the entries of an encoding that hold these keys of a Dict, or these columns."""
+        by_name: dict[str | int, Sequence[int]] = {column: [column] for column in range(self.n_ratio_inputs)}
+        if isinstance(self.space, spaces.Dict) and self.extractor is None:
+            keys = sorted(self.space.keys())
+            stops = list(accumulate(spaces.flatdim(self.space[key]) for key in keys))
+            by_name |= {key: range(start, stop) for key, start, stop in zip(keys, [0, *stops], stops, strict=False)}
+        inputs = [inputs] if isinstance(inputs, str) else list(inputs)
+        if not inputs or any(name not in by_name for name in inputs):
+            keys = [name for name in by_name if isinstance(name, str)]
+            raise ValueError(
+                f"`ratio_kwargs['inputs']` must list columns from 0 to {self.n_ratio_inputs - 1}"
+                f"{f' or keys among {keys}' if keys else ''}, not {inputs}."
+            )
+        return [column for name in inputs for column in by_name[name]]
 
     def fit(self, policy: ActorCriticPolicy, observations: PyTorchObs) -> None:
         if self.extractor is not None:
@@ -54,6 +74,10 @@ class StateEncoder(nn.Module):
         if not self.is_policys_own:
             self.standardizer.fit(self._flatten(observations))
         self.fitted.fill_(True)
+
+    @property
+    def device(self) -> th.device:
+        return self.fitted.device
 
     def forward(self, observations: PyTorchObs) -> Tensor:
         return self.standardizer(self._flatten(observations))

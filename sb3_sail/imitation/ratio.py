@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch as th
+from stable_baselines3.common.utils import update_learning_rate
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from sb3_sail.common.arguments import require_range
 from sb3_sail.common.layers import descend, in_blocks, mlp, with_terminal_flag
+from sb3_sail.imitation.view import StateView
 
 BATCH_SIZE = 128
 MAX_RATIO = 5.0
@@ -36,7 +38,7 @@ class EncodedStates(NamedTuple):
 class RatioModel(nn.Module):
     """Logistic regression of demonstrated against visited states, whose logit is ``log(rho / d)``.
 
-    :param n_inputs: Given by the algorithm. The other arguments come from ``ratio_kwargs``.
+    :param view: Given by the algorithm. The other arguments come from ``ratio_kwargs``.
     :param gradient_penalty: The higher, the smoother the logit.
     :param ending_cost: How far below zero ``ratio`` goes at an ending that the demonstrations do not show.
     :param effective_share: The ratio is flattened until its effective sample size is this share of the visited states.
@@ -50,7 +52,7 @@ class RatioModel(nn.Module):
 
     def __init__(
         self,
-        n_inputs: int,
+        view: StateView,
         gradient_penalty: float,
         ending_cost: float,
         effective_share: float = 0.35,
@@ -66,10 +68,11 @@ class RatioModel(nn.Module):
         if ceiling is not None:
             require_range("ratio_kwargs['ceiling']", ceiling, 0, exclusive=True)
         self._gradient_penalty, self._ending_cost = gradient_penalty, ending_cost
-        self._n_inputs, self._effective_share, self._ceiling = n_inputs, effective_share, ceiling
+        self._n_inputs, self._effective_share, self._ceiling = len(view.weights), effective_share, ceiling
+        self.view, self._learning_rate = view, learning_rate
         self.register_buffer("temperature", th.tensor(1.0))
         self.register_buffer("log_mean", th.tensor(0.0))
-        self.network = mlp(n_inputs + 1, 1, net_arch)
+        self.network = mlp(self._n_inputs + 1, 1, net_arch)
         self.optimizer = th.optim.Adam(self.parameters(), learning_rate, fused=True)
 
     def forward(self, states: EncodedStates) -> Tensor:
@@ -77,7 +80,7 @@ class RatioModel(nn.Module):
         return self.network(self._inputs(states))[..., 0]
 
     def _inputs(self, states: EncodedStates) -> Tensor:
-        return with_terminal_flag(states.encoded[..., : self._n_inputs], states.terminal)
+        return with_terminal_flag(self.view(*states), states.terminal)
 
     @th.no_grad()
     def ratio(self, states: EncodedStates) -> Tensor:
@@ -101,6 +104,7 @@ class RatioModel(nn.Module):
         logits = self.network(inputs)[..., 0]
         weights = th.where(th.stack([unshown.terminal, shown.terminal]), TERMINAL_WEIGHT, 1.0)
         cross_entropy = (weights * F.softplus(th.stack([logits[0], -logits[1]]))).sum() / BATCH_SIZE
+        update_learning_rate(self.optimizer, self._learning_rate)  # `load` may have brought another.
         descend(self.optimizer, cross_entropy + self._gradient_penalty * self._squared_slope(*inputs))
         with th.no_grad():
             self._track_moments(logits[0] if random is None else self(visited))

@@ -1,5 +1,7 @@
 """The demonstrations, and how the states that the policy visits compare with them."""
 
+import inspect
+import math
 from typing import Any
 
 import numpy as np
@@ -11,14 +13,18 @@ from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
 from sb3_sail.common.arguments import require_arguments
-from sb3_sail.common.observations import has_images, random_rows, tabulate, to_tensors
+from sb3_sail.common.observations import has_images, leaves, random_rows, tabulate, to_tensors
 from sb3_sail.demonstrations import Demonstrations
 from sb3_sail.demonstrations.fitting import FittedDemonstrations
 from sb3_sail.imitation.encoder import StateEncoder
 from sb3_sail.imitation.ratio import EncodedStates, RatioModel, demonstration_distance
+from sb3_sail.imitation.view import StateView
 
 # Longer demonstrations are sampled, so that an iteration's cost does not grow with them.
 MAX_STATES = 2048
+# The view is fitted to so many episodes at most, spread over all, and play is compared with them.
+MAX_EPISODES = 32
+VIEW_ARGUMENTS = list(inspect.signature(StateView).parameters)[1:]
 
 
 class Reference:
@@ -30,21 +36,25 @@ class Reference:
     saved = ("encoder", "ratio_model", "ratio_model.optimizer")
 
     def __init__(self, policy: ActorCriticPolicy, with_motion: bool, ratio_kwargs: dict[str, Any], absorbing: bool):
-        require_arguments("ratio_kwargs", ratio_kwargs, RatioModel)
         self._space, self._device, self._absorbing = policy.observation_space, policy.device, absorbing
         self.encoder = StateEncoder(policy, with_motion).to(self._device)
-        self.ratio_model = RatioModel(self.encoder.n_ratio_inputs, **ratio_kwargs).to(self._device)
+        model_kwargs = {name: value for name, value in ratio_kwargs.items() if name not in VIEW_ARGUMENTS}
+        view_kwargs = {name: value for name, value in ratio_kwargs.items() if name in VIEW_ARGUMENTS}
+        if view_kwargs.get("inputs") is not None:
+            view_kwargs["inputs"] = self.encoder.columns_of(view_kwargs["inputs"])
+        require_arguments("ratio_kwargs", model_kwargs, RatioModel)
+        view = StateView(self.encoder.n_ratio_inputs, **view_kwargs)
+        self.ratio_model = RatioModel(view, **model_kwargs).to(self._device)
         self.demonstrations: FittedDemonstrations | None = None
         self._fitted_to: tuple[Any, Any] = (None, None)
         self._encoded: EncodedStates | None = None
 
     def show(self, demonstrations: Demonstrations | None, env: VecEnv | None) -> None:
         """Check the demonstrations against the environment, unless both are the ones from before."""
-        self._encoded = None
         if self._fitted_to[0] is not demonstrations or self._fitted_to[1] is not env:
             is_ready = demonstrations is not None and env is not None
             self.demonstrations = FittedDemonstrations(demonstrations, env) if is_ready else None  # type: ignore[arg-type]
-            self._fitted_to = (demonstrations, env)
+            self._fitted_to, self._encoded = (demonstrations, env), None
 
     def observations(self, rows: np.ndarray | None = None) -> tuple[PyTorchObs, Tensor]:
         """Return the states that these demonstrated steps reached, or a sample of all, and which are terminal."""
@@ -60,24 +70,43 @@ class Reference:
         """Return a sample of the demonstrated states, encoded."""
         assert self.demonstrations is not None
         if not has_images(self._space):
-            return self._encode(self.sample_rows())
+            return self.encode(self.sample_rows())
         if self._encoded is None:  # The encoder is fixed, so each image passes through it once.
-            self._encoded = EncodedStates(*tabulate(self._encode, self.demonstrations.n_steps))
+            self._encoded = EncodedStates(*tabulate(self.encode, self.demonstrations.n_steps))
         return self._encoded.take(th.as_tensor(self.sample_rows(), device=self._device))
+
+    def episodes(self) -> list[np.ndarray]:
+        """Return the steps of each demonstration, or of some if there are many."""
+        assert self.demonstrations is not None
+        starts = np.flatnonzero(self.demonstrations.episode_starts)
+        episodes = np.split(np.arange(self.demonstrations.n_steps), starts[1:])
+        return episodes[:: math.ceil(len(episodes) / MAX_EPISODES)]
 
     def sample_rows(self) -> np.ndarray:
         assert self.demonstrations is not None
         n_steps = self.demonstrations.n_steps
         return random_rows(n_steps, MAX_STATES) if n_steps > MAX_STATES else np.arange(n_steps)
 
-    def _encode(self, rows: np.ndarray) -> EncodedStates:
+    def encode(self, rows: np.ndarray) -> EncodedStates:
         observations, terminal = self.observations(rows)
         return EncodedStates(self.encoder(observations), terminal)
 
-    def fit_encoder(self, policy: ActorCriticPolicy, visited: PyTorchObs) -> None:
-        """Fix the encoder, on the first call."""
-        if not self.encoder.fitted:
-            self.encoder.fit(policy, visited if self.demonstrations is None else self.observations()[0])
+    def fit_encoder(self, policy: ActorCriticPolicy, visited: PyTorchObs | None = None) -> None:
+        """Fix the encoder and the view, once: on the demonstrations, or without any on the first visited states."""
+        if self.encoder.fitted:
+            return
+        if self.demonstrations is not None:
+            self.encoder.fit(policy, self.observations()[0])
+            self._fit_view()
+        elif visited is not None:
+            self.encoder.fit(policy, visited)
+
+    def _fit_view(self) -> None:
+        # Goals and steadiness have a meaning for measured quantities, and none for symbols or a network's features.
+        is_measured = self.encoder.extractor is None and any(np.dtype(p.dtype).kind == "f" for p in leaves(self._space))
+        episodes = [self.encode(steps).encoded for steps in self.episodes()] if is_measured else []
+        last, terminal = self.encode(np.array([steps[-1] for steps in self.episodes()]))
+        self.ratio_model.view.fit(episodes, last[terminal])
 
     def log_closeness(self, logger: Logger, visited: EncodedStates, shown: EncodedStates) -> None:
         logger.record("sail/ratio_accuracy", self.ratio_model.accuracy(visited, shown))

@@ -16,6 +16,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.her import HerReplayBuffer
 from torch import Tensor
 
 from sb3_sail.backward_td import absorbing_mass
@@ -23,7 +24,7 @@ from sb3_sail.base import ImitationAlgorithm
 from sb3_sail.common.arguments import require_count, require_range
 from sb3_sail.common.observations import require_finite, take, to_tensors
 from sb3_sail.defaults import DEFAULTS
-from sb3_sail.imitation.action_term import ActionUnits, actions_to_tensor, for_environment
+from sb3_sail.imitation.action_term import ActionUnits, actions_to_tensor, as_drawn, for_environment
 from sb3_sail.imitation.ratio import BATCH_SIZE as RATIO_BATCH_SIZE
 from sb3_sail.imitation.ratio import EncodedStates
 from sb3_sail.replay_sail.critic import Critic, n_step_targets
@@ -66,6 +67,8 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
     action_space_types = (spaces.Box, spaces.Discrete)
     # Beyond the bounds the critic's slope goes on pushing, where SAIL's scores cancel.
     bounds_coef = 20.0
+    # The critic learns from judged steps too, so they cost little.
+    judged_share = 0.35
 
     def __init__(
         self,
@@ -105,6 +108,8 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         noise_scale: float | Schedule | None = None,
         average_last: float | None = None,
         ratio_kwargs: dict[str, Any] | None = None,
+        keep_best: bool | None = None,
+        sparsity: float | None = None,
     ) -> None:
         given = dict(locals())
         OffPolicyAlgorithm.__init__(
@@ -114,8 +119,7 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
             learning_rate,  # type: ignore[arg-type]
             buffer_size,
             train_freq=train_freq,
-            # SB3 then passes `train` the number of transitions collected.
-            gradient_steps=-1 if gradient_steps is None else gradient_steps,
+            gradient_steps=gradient_steps,  # type: ignore[arg-type]
             action_noise=action_noise,
             replay_buffer_class=replay_buffer_class,
             replay_buffer_kwargs=replay_buffer_kwargs,
@@ -132,7 +136,6 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
             sde_support=False,  # It would write `use_sde` into `policy_kwargs`, which PPO then could not take.
         )
         self._take_arguments(DEFAULTS["ReplaySAIL"]["always"], given)
-        self._updates_follow_transitions = gradient_steps is None
         self._unused_transitions = 0
         if _init_setup_model:
             self._setup_model()
@@ -143,7 +146,13 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
             raise ValueError("`gamma` must be below 1 for ReplaySAIL, whose values would not be finite. SAIL takes 1.")
         require_range("tau", self.tau, 0, 1, exclusive=True)
         require_range("learning_starts", self.learning_starts, 0)
-        require_count("gradient_steps", self.gradient_steps, -1)
+        if self.gradient_steps is not None:
+            require_count("gradient_steps", self.gradient_steps, -1)
+        if issubclass(self.replay_buffer_class or ReplayBuffer, HerReplayBuffer):
+            raise ValueError(
+                "`replay_buffer_class` cannot be HerReplayBuffer, which relabels the environment's rewards: "
+                "ReplaySAIL learns from the ratio, on runs of consecutive steps."
+            )
         require_count("buffer_size", self.buffer_size)
         require_count("n_steps", self.n_steps)
 
@@ -156,6 +165,8 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
             is_dict = isinstance(self.observation_space, spaces.Dict)
             self.replay_buffer_class = DictReplayBuffer if is_dict else ReplayBuffer
         if self.replay_buffer is None:
+            # SB3 refuses to do both. `_store_transition` marks the time limits itself.
+            saving = {"handle_timeout_termination": False} if self.optimize_memory_usage else {}
             self.replay_buffer = self.replay_buffer_class(
                 self.buffer_size,
                 self.observation_space,
@@ -163,20 +174,19 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
                 device=self.device,
                 n_envs=self.n_envs,
                 optimize_memory_usage=self.optimize_memory_usage,
-                **self.replay_buffer_kwargs,
+                **saving | self.replay_buffer_kwargs,
             )
         self.policy = self.policy_class(  # type: ignore[assignment]
             self.observation_space, self.action_space, self.lr_schedule, use_sde=self.use_sde, **self.policy_kwargs
         ).to(self.device)
         # What SB3's off-policy loop asks of an actor under gSDE.
-        self.actor = SimpleNamespace(reset_noise=self.policy.reset_noise, get_std=lambda: self.policy.log_std.exp())  # type: ignore[assignment]
+        self.actor = SimpleNamespace(reset_noise=self._reset_noise, get_std=lambda: self.policy.log_std.exp())  # type: ignore[assignment]
 
     def _setup_model(self) -> None:
         super()._setup_model()
         discrete = isinstance(self.action_space, spaces.Discrete)
         n_actions = self.policy.action_net.out_features if discrete else get_action_dim(self.action_space)
         self.critic = Critic(self.reference.encoder.n_features, n_actions, len(TERMS), discrete).to(self.device)  # type: ignore[arg-type]
-        self._action_units = None if discrete else ActionUnits(self.policy)
         self._shown: EncodedStates | None = None
         self._minibatches: list[Minibatch] = []
 
@@ -192,11 +202,33 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         """Clone, on the first call only, then learn from the environment. ``learn(0)`` clones and stops."""
         if reset_num_timesteps or self._last_obs is None:
             cut_off_last_step(self._buffer)
-        self._shown, self._minibatches = None, []
-        with self._own_random_stream():
-            return super().learn(
-                total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
+            self._shown, self._minibatches = None, []
+        with self._random_stream.active():
+            total_timesteps, callback = self._setup_learn(
+                total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
+            self._action_units = ActionUnits(self.policy) if isinstance(self.action_space, spaces.Box) else None
+            callback.on_training_start(locals(), globals())
+            while self.num_timesteps < total_timesteps:
+                arguments: Any = (self.env, callback, self.train_freq, self._buffer, self.action_noise)
+                rollout = self.collect_rollouts(*arguments, log_interval=log_interval)  # type: ignore[misc]
+                if not rollout.continue_training:
+                    break
+                self.train(self._count_updates(rollout.episode_timesteps), self.batch_size)
+            callback.on_training_end()
+        return self
+
+    def _count_updates(self, n_transitions: int) -> int:
+        # `load` leaves the buffer empty, and a few steps, drawn over and over, would mislead every network.
+        is_filling = (
+            self._buffer.size() * self.n_envs < min(self.learning_starts, self.batch_size) and not self._buffer.full
+        )
+        if self.keeper.steps <= self.learning_starts or is_filling:
+            return 0
+        if self.gradient_steps is not None:
+            return self.gradient_steps if self.gradient_steps >= 0 else n_transitions
+        n_updates, self._unused_transitions = divmod(self._unused_transitions + n_transitions, TRANSITIONS_PER_UPDATE)
+        return n_updates
 
     def load_replay_buffer(self, path: str | pathlib.Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
         """Load what ``save_replay_buffer`` wrote. As in SB3 it is a pickle, so load only files that you trust.
@@ -223,16 +255,18 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
     ) -> tuple[np.ndarray, np.ndarray]:
         require_finite(self._last_obs, "observation", self.num_timesteps)
         # No warm-up with uniform actions: the cloned policy finds far better states.
-        with th.no_grad():
-            distribution = self.policy.get_distribution(to_tensors(self._last_obs, self.observation_space, self.device))
-            actions = for_environment(distribution.sample(), self.policy)
+        observations = to_tensors(self._last_obs, self.observation_space, self.device)
+        with th.no_grad(), self.keeper.learner.worn():
+            drawn = self.policy.get_distribution(observations).sample()
+        actions = for_environment(self._with_trials(observations, drawn), self.policy)
         if not isinstance(self.action_space, spaces.Box):
             return actions, actions
         low, high = self.action_space.low, self.action_space.high
         scaled = 2 * (actions - low) / np.where(high > low, high - low, 1) - 1
         if action_noise is None:
             return actions, scaled
-        scaled = (scaled + action_noise()).clip(-1, 1)
+        explores = ~self._trials.lent.reshape(-1, *[1] * low.ndim)
+        scaled = (scaled + explores * action_noise()).clip(-1, 1)
         return self.policy.unscale_action(scaled), scaled
 
     def _store_transition(
@@ -251,26 +285,27 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
             require_finite(observations, "observation", self.num_timesteps)
         if self.reward_coef:
             require_finite(reward, "reward", self.num_timesteps)
+        self._observe(new_obs, reward, dones, infos)
         wrapper, self._vec_normalize_env = self._vec_normalize_env, self._normalizer
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
         self._vec_normalize_env = wrapper
+        if self.optimize_memory_usage:
+            replay_buffer.timeouts[replay_buffer.pos - 1] = [info.get("TimeLimit.truncated", False) for info in infos]
 
     def train(self, gradient_steps: int, batch_size: int) -> None:
         """Update the ratio, the critic and the policy, each at its own pace."""
-        # `load` leaves the buffer empty, and a few steps, drawn over and over, would mislead all three.
-        if self._buffer.size() * self.n_envs < self.learning_starts and not self._buffer.full:
+        if not gradient_steps:
             return
-        if self._updates_follow_transitions and self.gradient_steps < 0:
-            total = self._unused_transitions + gradient_steps
-            gradient_steps, self._unused_transitions = divmod(total, TRANSITIONS_PER_UPDATE)
-        for _ in range(gradient_steps):
-            self._minibatches = self._minibatches or self._start_round(batch_size)
-            batch = self._minibatches.pop()
-            self._update_critic(batch)
-            if self._n_updates >= CRITIC_WARM_UP and self._n_updates % UPDATES_PER_POLICY_UPDATE == 0:
-                self._update_policy(batch, logging=self._n_updates % UPDATES_PER_LOG == 0)
-            self._n_updates += 1
-        self._average_weights()
+        with self.keeper.learner.worn():
+            for _ in range(gradient_steps):
+                self._minibatches = self._minibatches or self._start_round(batch_size)
+                batch = self._minibatches.pop()
+                self._update_critic(batch)
+                if self._n_updates >= CRITIC_WARM_UP and self._n_updates % UPDATES_PER_POLICY_UPDATE == 0:
+                    self._update_policy(batch, logging=self._n_updates % UPDATES_PER_LOG == 0)
+                self._n_updates += 1
+        if self._n_updates > CRITIC_WARM_UP:
+            self._average_weights()
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
     def _start_round(self, batch_size: int) -> list[Minibatch]:
@@ -278,7 +313,11 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         runs = sample_runs(self._buffer, UPDATES_PER_ROUND * batch_size, self.n_steps, self._normalizer)
         self.reference.fit_encoder(self.policy, runs.reached)
         self._update_ratio(logging=self._n_updates % UPDATES_PER_LOG < UPDATES_PER_ROUND)
-        actions = actions_to_tensor(runs.actions, self.policy)
+        if self._action_units is None:
+            actions = actions_to_tensor(runs.actions, self.policy)
+        else:
+            taken = self.policy.unscale_action(runs.actions.reshape(-1, *self.action_space.shape))  # type: ignore[misc]
+            actions = self._action_units.scale(as_drawn(taken, self.policy))
         whole = (runs.observations, self.reference.encoder(runs.observations), actions, self._targets(runs))
         parts = (slice(start, start + batch_size) for start in range(0, len(actions), batch_size))
         return [Minibatch(*(take(column, rows) for column in whole)) for rows in parts]

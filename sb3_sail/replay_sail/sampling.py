@@ -53,7 +53,8 @@ def sample_runs(
     valid = (offsets <= age) & (done.cumsum(0) - done == 0)
     terminal = done & (buffer.timeouts[rows, envs] == 0)
     if buffer.optimize_memory_usage:
-        reached = take(buffer.observations, ((rows + 1) % buffer.buffer_size, envs))
+        # An episode's last observation was overwritten by the next one's first, so the one before stands in.
+        reached = take(buffer.observations, ((rows + ~done) % buffer.buffer_size, envs))
     else:
         reached = take(buffer.next_observations, (rows, envs))
     start, reached = (

@@ -18,7 +18,6 @@ from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
 from sb3_sail.base import ImitationAlgorithm
-from sb3_sail.common.anchor import WeightAnchor
 from sb3_sail.common.arguments import require_arguments, require_choice, require_count, require_range
 from sb3_sail.common.extractors import Extractor, is_fixed
 from sb3_sail.common.observations import CHUNK_SIZE, concatenate, has_images, require_finite, take
@@ -34,14 +33,11 @@ from sb3_sail.imitation.random_play import RandomStates
 from sb3_sail.imitation.ratio import EncodedStates
 from sb3_sail.policies import FIRST_STAGE, first_stage_of, has_fixed_features
 from sb3_sail.sail.estimator import GradientEstimator
-from sb3_sail.sail.rollouts import EpisodeEnds, Rollout
+from sb3_sail.sail.rollouts import Rollout, StepNotes
 from sb3_sail.sail.steps import RecentSteps, Steps
 from sb3_sail.sail.surrogate import SURROGATES, Surrogate
 
 SelfSAIL = TypeVar("SelfSAIL", bound="SAIL")
-
-# Random play takes no more of a run than this, so that a short one still learns.
-MAX_RANDOM_PLAY = 0.1
 
 
 class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
@@ -66,9 +62,11 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     :param state_coef: Weight of the demonstrated states' log-likelihood
     :param reward_coef: Weight of the environment's reward. By default 0 with demonstrations, and 1 without
     :param weight_decay: Weight of the prior, half the squared norm of the policy's weights
+    :param sparsity: Weight of a prior under which the policy uses few of its inputs
     :param pretrain_steps: Cloning updates before the first rollout. At 0 the policy and its inputs stay as given
     :param noise_scale: Multiplies the noise of Box actions, or a function of the progress remaining that does
-    :param average_last: ``learn`` ends on the mean of the weights over this last share of it. At 0, on the last ones
+    :param average_last: A candidate is a running mean of the weights, over about this last share of all steps
+    :param keep_best: Whether the policy is the candidate that played nearest to the demonstrations, or the latest one
     :param rollout_size: Transitions in a batch, over all environments, unless ``n_steps`` is given
     :param surrogate: ``"least-squares"``, a natural-gradient step on the last eight batches, or PPO's ``"clipped"``
         loss on the newest
@@ -76,8 +74,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     :param ratio_input: What demonstrated and visited states are told apart by: their ``"features"``, or for a stack of
         grey frames its ``"motion"``, which leaves out what stands still, such as a score
     :param freeze_convolutions: Whether only cloning trains an ``Extractor``'s first stage. Epochs then cost far less
-    :param random_steps: Steps of random actions to begin with, in whole batches. The policy then avoids the states
-        that they reach more often than the demonstrator does, and can outdo it
+    :param random_steps: Steps of random actions, in every second batch at the start. The policy then avoids the
+        states that they reach more often than the demonstrator does, and can outdo it
     """
 
     action_space_types = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
@@ -136,6 +134,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         random_steps: int | None = None,
         ratio_kwargs: dict[str, Any] | None = None,
         rollout_size: int | None = None,
+        keep_best: bool | None = None,
+        sparsity: float | None = None,
     ) -> None:
         demonstrations = None if demonstrations is None else Demonstrations.load(demonstrations)
         given = dict(locals())
@@ -162,8 +162,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
             device=device,
             _init_setup_model=False,
         )
-        if unused := [name for name, v in (("vf_coef", vf_coef), ("clip_range_vf", clip_range_vf)) if v is not None]:
-            warnings.warn(f"SAIL has no value function, so setting {' or '.join(unused)} has no effect.", stacklevel=2)
+        _warn_of_unused(vf_coef=vf_coef, clip_range_vf=clip_range_vf)
         self.normalize_advantage, self.target_kl, self.head_type = normalize_advantage, target_kl, head
         self.ratio_input, self.freeze_convolutions = ratio_input, freeze_convolutions
         self._default_n_steps: int | None = None
@@ -188,6 +187,14 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
             extractor = cls(self.observation_space, **self.policy_kwargs.get("features_extractor_kwargs") or {})
             return "fixed features" if is_fixed(extractor) else "discrete actions"
         return "discrete actions"
+
+    def _change_arguments(self, changes: Row) -> None:
+        if "head" in changes and changes.pop("head") not in (self.head_type, self._head_class):
+            raise ValueError(f"`head` cannot change on loading: the stored weights are those of {self.head_type!r}.")
+        _warn_of_unused(**{name: changes.pop(name, None) for name in ("vf_coef", "clip_range_vf")})
+        if "rollout_size" in changes or "n_steps" in changes:
+            self.n_steps = self._default_n_steps = None  # type: ignore[assignment]
+        super()._change_arguments(changes)
 
     def _check_arguments(self) -> None:
         super()._check_arguments()
@@ -258,15 +265,10 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         progress_bar: bool = False,
     ) -> SelfSAIL:
         """Clone, on the first call only, then learn from the environment. ``learn(0)`` clones and stops."""
-        with self._own_random_stream():
+        with self._random_stream.active():
             return super().learn(
                 total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
             )
-
-    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        setup = super()._setup_learn(*args, **kwargs)
-        self._anchor = WeightAnchor(self._policy_loss().decayed)
-        return setup
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
@@ -274,20 +276,21 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         """Collect as PPO does, but keep the episodes' last observations, and leave the rewards as they are."""
         self.policy.set_training_mode(False)
         rollout_buffer.reset()
-        self._episode_ends = EpisodeEnds(absorbing=self.gamma < 1)
+        self._notes = StepNotes(absorbing=self.gamma < 1)
         self._first_stages: list[PyTorchObs] = []
         values = th.zeros(env.num_envs, 1, device=self.device)  # The buffer and callbacks expect some.
         if self.use_sde:
-            self.policy.reset_noise(env.num_envs)
+            self._reset_noise(env.num_envs)
         callback.on_rollout_start()
-        self._is_random_batch = self._needs_random_play()
+        self._is_random_batch = self._is_random_plays_turn()
 
         for n_steps in range(n_rollout_steps):
             if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
-                self.policy.reset_noise(env.num_envs)
+                self._reset_noise(env.num_envs)
             require_finite(self._last_obs, "observation", self.num_timesteps)
             obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
             drawn, log_probs = self._draw(obs_tensor)
+            self._notes.explored.append(~self._trials.lent)
             clipped_actions = for_environment(drawn, self.policy)
             actions = drawn.cpu().numpy().reshape(clipped_actions.shape)
             new_obs, rewards, dones, infos = env.step(clipped_actions)
@@ -298,7 +301,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
                 return False
 
             self._update_info_buffer(infos, dones)
-            self._episode_ends.note(n_steps, new_obs, dones, infos, self.num_timesteps)
+            self._observe(new_obs, rewards, dones, infos)
+            self._notes.note(n_steps, new_obs, dones, infos, self.num_timesteps)
             rollout_buffer.add(self._last_obs, actions, rewards, self._last_episode_starts, values, log_probs)  # type: ignore[arg-type]
             self._last_obs, self._last_episode_starts = new_obs, dones  # type: ignore[assignment]
 
@@ -307,60 +311,66 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         callback.on_rollout_end()
         return True
 
-    def _needs_random_play(self) -> bool:
-        n_kept = len(self._random_states)
-        has_room = n_kept + self.n_steps * self.n_envs <= MAX_RANDOM_PLAY * self._total_timesteps
-        return n_kept < self.random_steps and has_room and "state" in self._return_coefs
+    def _is_random_plays_turn(self) -> bool:
+        # It takes turns with the policy, so that a short run still learns.
+        has_room = 2 * len(self._random_states) < self.keeper.steps
+        return has_room and len(self._random_states) < self.random_steps and "state" in self._return_coefs
 
     @th.no_grad()
     def _draw(self, observations: PyTorchObs) -> tuple[Tensor, Tensor]:
         """Return an action for each environment, and its log-likelihood."""
         if self._is_random_batch:  # No policy learns from these, so they need no likelihood.
             drawn = as_drawn(np.array([self.action_space.sample() for _ in range(self.n_envs)]), self.policy)
-            return drawn, th.zeros(self.n_envs, device=self.device)
+            return self._with_trials(observations, drawn), th.zeros(self.n_envs, device=self.device)
         if self._caches_first_stage:
             observations = self.policy.first_stage(observations)  # type: ignore[operator]
             self._first_stages.append(observations)
-        distribution = self.policy.get_distribution(observations)
-        drawn = distribution.sample()
-        return drawn, distribution.log_prob(drawn)
+        with self.keeper.learner.worn():
+            distribution = self.policy.get_distribution(observations)
+            drawn = distribution.sample()
+            log_probs = distribution.log_prob(drawn)
+        return self._with_trials(observations, drawn), log_probs
 
     def train(self) -> None:
         """One iteration on the rollout just collected."""
         rollout = self._read_rollout()
         if self._is_random_batch:
             encoded = self.reference.encoder(rollout.observations)
-            self._random_states.add(EncodedStates(encoded, rollout.terminal).take(rollout.after.flatten()))
-        else:
-            scores = self._scores(rollout)
-            self._estimator.add(rollout, self._encode(rollout, scores), scores)
-            self._update_ratio()
-            self.logger.record("sail/td_error", self._estimator.update_head(self.gamma, self.gae_lambda))
-            steps = self._recent_steps.add(scores)
-            self._ascend(steps, {term: self._read_out(term, coef, steps) for term, coef in self._return_coefs.items()})
-        self._scale_noise()
-        self._average_weights()
+            self._random_states.add(EncodedStates(encoded, rollout.terminal).take(rollout.after[rollout.explored]))
+        elif rollout.explored.any():
+            with self.keeper.learner.worn():
+                self._improve(rollout)
+                self._scale_noise()
+            self._average_weights()
+
+    def _improve(self, rollout: Rollout) -> None:
+        seen = concatenate(*self._first_stages) if self._first_stages else rollout.observations
+        scores = self._scores(seen, rollout.explored.flatten().nonzero()[:, 0])
+        self._estimator.add(rollout, self._encode(rollout, seen), scores)
+        self._update_ratio()
+        self.logger.record("sail/td_error", self._estimator.update_head(self.gamma, self.gae_lambda))
+        steps = self._recent_steps.add(scores)
+        self._ascend(steps, {term: self._read_out(term, coef, steps) for term, coef in self._return_coefs.items()})
 
     def _read_rollout(self) -> Rollout:
         rewards = self.rollout_buffer.rewards if self.reward_coef else np.zeros_like(self.rollout_buffer.rewards)
         require_finite(rewards, "reward", self.num_timesteps)
-        rollout = self._episode_ends.read(self.rollout_buffer, self._last_obs, rewards)
+        rollout = self._notes.read(self.rollout_buffer, self._last_obs, rewards)
         self.reference.fit_encoder(self.policy, rollout.observations)
         return rollout
 
-    def _scores(self, rollout: Rollout) -> Scores:
-        buffer, steps = self.rollout_buffer, slice(rollout.before.numel())
-        seen = concatenate(*self._first_stages) if self._first_stages else take(rollout.observations, steps)
+    def _scores(self, seen: PyTorchObs, rows: Tensor) -> Scores:
+        buffer = self.rollout_buffer
         actions, log_probs = actions_to_tensor(buffer.actions, self.policy), buffer.to_torch(buffer.log_probs).flatten()
-        return Scores(self.policy, list(self._learning.values()), seen, actions, log_probs)
+        return Scores(self.policy, list(self._learning.values()), take(seen, rows), actions[rows], log_probs[rows])
 
-    def _encode(self, rollout: Rollout, scores: Scores) -> Tensor:
+    def _encode(self, rollout: Rollout, seen: PyTorchObs) -> Tensor:
         if not self.reference.encoder.is_policys_own:
             return self.reference.encoder(rollout.observations)
         # The first stage has run on all but the last observations already.
-        rest = self.policy.first_stage(take(rollout.observations, slice(len(scores), None)))  # type: ignore[operator]
+        rest = self.policy.first_stage(take(rollout.observations, slice(rollout.before.numel(), None)))  # type: ignore[operator]
         second_stage = self.policy.pi_features_extractor.stages()[1]  # type: ignore[operator]
-        return second_stage(concatenate(scores.observations, rest)[FIRST_STAGE])  # type: ignore[index]
+        return second_stage(concatenate(seen, rest)[FIRST_STAGE])  # type: ignore[index]
 
     def _update_ratio(self) -> None:
         if self._needs_demonstrations:
@@ -374,7 +384,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         return gradient.times(coef / max(gradient.size, 1e-8) if self.normalize_advantage else coef)
 
     def _ascend(self, steps: Steps, gradients: dict[str, Gradient]) -> None:
-        clip_range = self.clip_range(self._current_progress_remaining)  # type: ignore[operator]
+        clip_range = self._scheduled(self.clip_range)
         surrogate = SURROGATES[self.surrogate](steps, gradients, list(self._learning.values()), clip_range)
         loss = self._policy_loss()
         self._update_learning_rate(self.policy.optimizer)
@@ -404,7 +414,9 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
             if self.target_kl is not None and surrogate.divergence() > 1.5 * self.target_kl:
                 return False
             loss.descend(optimizer, terms)
-            self._anchor.pull(self.anchor_decay * optimizer.param_groups[0]["lr"])
+            if self.anchor_decay:
+                share = min(1.0, self.anchor_decay * optimizer.param_groups[0]["lr"])
+                self.keeper.learner.blend(self.keeper.clone.values, share)
         return True
 
     def state_distribution_gradient(self, observations: np.ndarray | dict[str, np.ndarray]) -> dict[str, Tensor]:
@@ -416,17 +428,23 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         if not self._estimator.is_solved:
             raise ValueError("The head is solved on recent experience, so it needs one rollout first: call `learn`.")
         self.policy.set_training_mode(False)
-        flat = self._estimator.gradient_at(self.policy.obs_to_tensor(observations)[0])
+        with self.keeper.learner.worn():
+            flat = self._estimator.gradient_at(self.policy.obs_to_tensor(observations)[0])
         parts = flat.split([parameter.numel() for parameter in self._learning.values()], 1)
         return {name: part.unflatten(1, p.shape) for (name, p), part in zip(self._learning.items(), parts, strict=True)}
 
     def _excluded_save_params(self) -> list[str]:
-        rebuilt = ["_anchor", "_learning", "_estimator", "_recent_steps"]
-        return [*super()._excluded_save_params(), *rebuilt, "_first_stages", "_episode_ends", "_is_random_batch"]
+        rebuilt = ["_learning", "_estimator", "_recent_steps"]
+        return [*super()._excluded_save_params(), *rebuilt, "_first_stages", "_notes", "_is_random_batch"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         head = ["head", *(["head.optimizer"] if hasattr(self.head, "optimizer") else [])]
         return [*super()._get_torch_save_params()[0], *head], ["_random_states.table"]
+
+
+def _warn_of_unused(**arguments: Any) -> None:
+    if unused := [name for name, value in arguments.items() if value is not None]:
+        warnings.warn(f"SAIL has no value function, so setting {' or '.join(unused)} has no effect.", stacklevel=3)
 
 
 def _terms(loss: PolicyLoss, surrogate: Surrogate, rows: Tensor) -> Named:

@@ -28,7 +28,10 @@ class GradientEstimator:
     def add(self, rollout: Rollout, encoded: Tensor, scores: Scores) -> None:
         """Add a rollout, given its observations' encodings and its steps' scores."""
         states = self._states(rollout.observations, encoded, rollout.terminal)
-        self.batch = Transitions(states, *rollout[2:], scores.projections().unflatten(0, rollout.before.shape))
+        projections = scores.projections()
+        projected = projections.new_zeros(*rollout.explored.shape, projections.shape[1])
+        projected[rollout.explored] = projections
+        self.batch = Transitions(states, *rollout[2:], projected)
         self._window, self._scores = self._batches.add(self.batch), scores
 
     def update_ratio(self, shown: EncodedStates, random: EncodedStates | None) -> None:

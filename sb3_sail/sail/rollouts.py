@@ -22,10 +22,11 @@ class Rollout(NamedTuple):
     first: Tensor
     done: Tensor
     reward: Tensor
+    explored: Tensor
 
 
-class EpisodeEnds:
-    """Notes the true last observations during a rollout.
+class StepNotes:
+    """Notes during a rollout what the buffer lacks: the true last observations, and which steps the learner took.
 
     :param absorbing: If false, as at gamma = 1, an episode's end is an ordinary step to the next start state.
     """
@@ -35,6 +36,7 @@ class EpisodeEnds:
         self._steps: list[tuple[int, int]] = []
         self._observations: list[Any] = []
         self._terminal: list[bool] = []
+        self.explored: list[np.ndarray] = []
 
     def note(self, time: int, new_obs: Any, dones: np.ndarray, infos: list[dict[str, Any]], num_timesteps: int) -> None:
         for env in np.flatnonzero(dones).tolist() if self._absorbing else ():
@@ -55,7 +57,11 @@ class EpisodeEnds:
         after, done = before + n_envs, np.zeros_like(before, dtype=bool)
         for row, step in enumerate(self._steps, n_steps + n_envs):
             after[step], done[step] = row, True
+        explored = np.array(self.explored)
+        done[:-1] |= ~explored[1:]
         terminal = np.array([False] * (n_steps + n_envs) + self._terminal)
         first = (buffer.episode_starts > 0) & self._absorbing
-        columns = (th.as_tensor(x, device=buffer.device) for x in (terminal, before, after, first, done, rewards))
+        columns = (
+            th.as_tensor(x, device=buffer.device) for x in (terminal, before, after, first, done, rewards, explored)
+        )
         return Rollout(observations, *columns)

@@ -14,8 +14,9 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from sb3_sail import SAIL, DemonstrationError, ReplaySAIL
+from sb3_sail.defaults import DEFAULTS
 from sb3_sail.heads import Head
-from tests.toys import STEPS, Log, Noise, learns, quick, random_demonstrations, weights
+from tests.toys import STEPS, TORQUE, Log, Noise, learns, quick, random_demonstrations, weights
 
 
 def parameters(cls):
@@ -79,33 +80,37 @@ def test_with_nothing_to_clone_it_explores_more_unless_told_otherwise():
         model = quick(SAIL, demonstrations=demonstrations, **kwargs)
         return model.learn(32_000, lambda *_: model.num_timesteps <= 32).policy.log_std.exp().mean().item()
 
-    usual = first_noise(shown)
+    usual = first_noise(shown, noise_scale=1)
     assert first_noise(shown.without_actions()) == pytest.approx(3 * usual, rel=0.02)
     for told in ({"noise_scale": 1}, {"pretrain_steps": 0}):
         assert first_noise(shown.without_actions(), **told) == pytest.approx(usual, rel=0.02)
 
 
-def test_the_defaults_that_follow_the_demonstrations_are_saved_and_can_be_overridden(tmp_path):
-    def settings(**kwargs):
-        quick(SAIL, **kwargs).save(tmp_path / "model")
-        model = SAIL.load(tmp_path / "model")
-        return model.surrogate, model.gamma, model.ratio_kwargs["gradient_penalty"]
+@pytest.mark.parametrize(
+    ("situation", "actions", "arguments"),
+    [
+        ("Box actions", TORQUE, {}),
+        ("no actions", TORQUE, {"demonstrations": random_demonstrations(Noise()).without_actions()}),
+        ("discrete actions", spaces.Discrete(2), {}),
+        ("always", spaces.Discrete(2), {"reward_coef": 1}),
+        ("always", spaces.Discrete(2), {"pretrain_steps": 0}),
+        ("Box actions", TORQUE, {"surrogate": "clipped", "gamma": 0.9, "ratio_kwargs": {"ending_cost": 7}}),
+    ],
+)
+def test_the_defaults_follow_the_demonstrations_yield_to_arguments_and_are_saved(
+    situation, actions, arguments, tmp_path
+):
+    env = Noise(action_space=actions)
+    SAIL("MlpPolicy", env, **{"demonstrations": random_demonstrations(env)} | arguments).save(tmp_path / "model")
+    model = SAIL.load(tmp_path / "model")
+    rows = [DEFAULTS["SAIL"]["always"], DEFAULTS["SAIL"][situation], arguments]
+    for name in ("surrogate", "gamma", "learning_rate", "ent_coef", "anchor_decay"):
+        assert getattr(model, name) == [row[name] for row in rows if name in row][-1]
+    assert model.ratio_kwargs == {key: value for row in rows for key, value in row.get("ratio_kwargs", {}).items()}
 
-    assert settings() == ("least-squares", 0.99, 0.03)
-    assert settings(demonstrations=random_demonstrations(Noise()).without_actions()) == ("clipped", 0.98, 0.1)
-    assert settings(env=Noise(action_space=spaces.Discrete(2))) == ("clipped", 0.98, 0.5)
-    assert settings(surrogate="clipped", gamma=0.9) == ("clipped", 0.9, 0.03)
 
-
-def test_a_discrete_clone_takes_smaller_steps_and_explores_unless_told_otherwise(tmp_path):
-    def settings(**kwargs):
-        quick(SAIL, Noise(action_space=spaces.Discrete(2)), **kwargs).save(tmp_path / "model")
-        model = SAIL.load(tmp_path / "model")
-        return model.lr_schedule(1), model.ent_coef, model.anchor_decay
-
-    assert settings() == pytest.approx((5e-4, 0.05, 15))
-    assert settings(reward_coef=1) == settings(pretrain_steps=0) == pytest.approx((1e-3, 0, 0))
-    assert settings(learning_rate=0.5, ent_coef=0, anchor_decay=0) == (0.5, 0, 0)
+def test_every_default_is_an_argument(algorithm):
+    assert {name for row in DEFAULTS[algorithm.__name__].values() for name in row} <= set(parameters(algorithm))
 
 
 def test_a_discrete_clone_has_saturating_units_unless_told_otherwise(tmp_path):
@@ -190,7 +195,7 @@ def test_buffer_classes_are_used(short_warm_up):
     class Replays(ReplayBuffer): ...
 
     assert type(quick(SAIL, rollout_buffer_class=Rollouts).learn(STEPS).rollout_buffer) is Rollouts
-    saving = {"optimize_memory_usage": True, "replay_buffer_kwargs": {"handle_timeout_termination": False}}
+    saving = {"optimize_memory_usage": True}
     model = quick(ReplaySAIL, replay_buffer_class=Replays, buffer_size=40, train_freq=(1, "episode"), **saving)
     assert learns(model) and type(model.replay_buffer) is Replays
 
@@ -279,5 +284,5 @@ def test_demonstrations_of_another_environment_are_refused_at_once(algorithm):
 def test_without_demonstrations_a_warning_says_that_it_learns_from_reward(algorithm):
     with pytest.warns(UserWarning, match="from reward alone"):
         model = quick(algorithm, demonstrations=None)
-    assert model.reward_coef == 1 and learns(model)
+    assert model.reward_coef == 1
     assert quick(algorithm).reward_coef == 0

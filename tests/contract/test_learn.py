@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from sb3_sail import SAIL, ReplaySAIL
 from sb3_sail.replay_sail.sampling import sample_runs
-from tests.toys import IMAGE, STEPS, Log, Noise, learns, quick, random_demonstrations, weights
+from tests.toys import IMAGE, STEPS, Counter, Log, Noise, learns, quick, random_demonstrations, weights
 
 
 class Events(callbacks.BaseCallback):
@@ -34,17 +34,6 @@ class Events(callbacks.BaseCallback):
 
     def _on_training_end(self):
         self.seen.append("training end")
-
-
-class Counter(Noise):
-    """Shows the number of steps taken in the episode."""
-
-    def reset(self, **kwargs):
-        return 0 * super().reset(**kwargs)[0], {}
-
-    def step(self, action):
-        _, *rest = super().step(action)
-        return np.full(3, self.n_steps, np.float32), *rest
 
 
 class Broken(Noise):
@@ -73,23 +62,13 @@ def test_a_callback_that_returns_false_stops_it_and_it_can_go_on(algorithm):
     assert model.learn(STEPS).num_timesteps == STEPS
 
 
-def test_learn_ends_on_the_mean_of_its_last_weights(algorithm):
-    class Weights(callbacks.BaseCallback):
-        def _on_rollout_start(self):
-            seen[self.model.num_timesteps] = weights(self.model.policy.mlp_extractor)
-
-        def _on_step(self):
-            return True
-
-        _on_training_end = _on_rollout_start
-
-    pace = {"n_steps": 16} if algorithm is SAIL else {"train_freq": 16}
-    plain = seen = {}
-    quick(algorithm, **pace, average_last=0).learn(128, Weights())
-    seen = {}
-    quick(algorithm, **pace, average_last=0.25).learn(128, Weights())
-    th.testing.assert_close(seen[128], (plain[96] + plain[112] + plain[128]) / 3)
-    assert th.equal(seen[112], plain[112]) and not th.allclose(seen[128], plain[128])
+def test_without_judging_the_policy_is_the_running_mean_of_the_learners_weights(algorithm):
+    pace = {"n_steps": 16} if algorithm is SAIL else {"train_freq": 16, "gradient_steps": 4}
+    plain, averaged = (quick(algorithm, **pace, average_last=share, noise_scale=1).learn(0) for share in (0, 0.5))
+    expected = weights(plain.policy)
+    for steps in range(16, 129, 16):
+        expected.lerp_(weights(plain.learn(16, reset_num_timesteps=False).policy), 16 / (16 + steps / 4))
+    th.testing.assert_close(weights(averaged.learn(128).policy), expected)
 
 
 def test_sb3s_own_callbacks(algorithm, tmp_path):
@@ -228,10 +207,11 @@ def test_a_singular_solve_is_harmless(features):
     ],
 )
 def test_no_tensor_is_made_on_the_default_device(algorithm, env, arguments, short_warm_up):
-    model = quick(algorithm, env, **arguments)
+    model = quick(algorithm, env, keep_best=True, **arguments)
     # A tensor made without naming its device would have no data here, as it would be on the wrong side of a GPU.
     with th.device("meta"):
-        assert learns(model)
+        model.learn(3 * STEPS)
+    assert model._n_updates > 0 and weights(model.policy).isfinite().all()
 
 
 @pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")

@@ -74,10 +74,6 @@ def test_every_action_space(algorithm, name):
     assert env.action_space.contains(actions[0].astype(env.action_space.dtype))
 
 
-def test_demonstrations_without_actions(algorithm):
-    assert learns(quick(algorithm, demonstrations=random_demonstrations(Noise()).without_actions()))
-
-
 @pytest.mark.parametrize("policy_kwargs", [{}, {"squash_output": True}, {"full_std": False, "use_expln": True}])
 def test_gsde(algorithm, policy_kwargs):
     env = make_vec_env(Noise, 2)

@@ -8,7 +8,7 @@ from gymnasium import spaces
 
 from sb3_sail import SAIL
 from sb3_sail.heads import NeuralHead
-from tests.toys import STEPS, VECTOR, Noise, quick, weights
+from tests.toys import VECTOR, Noise, quick, weights
 
 BOX, DISCRETE = spaces.Box(-1, 1, (2,)), spaces.Discrete(3)
 
@@ -28,8 +28,8 @@ def settings(model):
 @pytest.mark.parametrize(
     ("actions", "arguments", "expected"),
     [
-        (BOX, {}, (2.5e-3, 0.5, 2)),
-        (BOX, {"head_kwargs": {"learning_rate": 1e-4}}, (1e-4, 0.5, 2)),
+        (BOX, {}, (2.5e-3, 0.5, 5)),
+        (BOX, {"head_kwargs": {"learning_rate": 1e-4, "transitions_per_update": 100}}, (1e-4, 0.5, 2)),
         (BOX, {"head": OwnHead}, (1e-3, 0.9, 5)),
         (DISCRETE, {}, (1e-3, 0.9, 5)),
     ],
@@ -45,8 +45,8 @@ def test_they_follow_the_demonstrations_and_survive_saving(actions, arguments, e
 
 def test_weight_decay_shrinks_the_layers_by_the_sum_of_their_steps():
     plain, decayed = (
-        quick(SAIL, Noise(VECTOR, BOX), n_steps=300, head_kwargs={"learning_rate": 0.01, "weight_decay": decay})
-        .learn(STEPS)
+        quick(SAIL, Noise(VECTOR, BOX), n_steps=120, head_kwargs={"learning_rate": 0.01, "weight_decay": decay})
+        .learn(120)
         .head
         for decay in (0, 10)
     )

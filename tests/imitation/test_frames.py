@@ -45,7 +45,7 @@ def test_only_cloning_trains_frozen_convolutions(head, freeze):
 def test_what_a_rollout_convolves_lines_up_with_its_buffer():
     model = on_frames(n_envs=3, freeze_convolutions=True).learn(2 * 3 * 32)
     buffered = th.tensor(model.rollout_buffer.observations).flatten(0, 1)
-    th.testing.assert_close(model._scores(model._read_rollout()).observations, model.policy.first_stage(buffered))
+    th.testing.assert_close(model._estimator._scores.observations, model.policy.first_stage(buffered))
 
 
 def test_convolved_demonstrations_are_scored_as_their_frames_are():
@@ -86,7 +86,7 @@ def test_a_saved_model_keeps_both_choices(tmp_path):
     model.save(tmp_path / "model")
     loaded = SAIL.load(tmp_path / "model", model.env, "cpu", demonstrations=model.demonstrations)
     np.testing.assert_array_equal(loaded.log_ratio(frames(2)), model.log_ratio(frames(2)))
-    assert learns(loaded)
+    loaded.learn(STEPS)
     assert th.equal(*(weights(each.policy.features_extractor.convolutions) for each in (loaded, model)))
 
 

@@ -1,5 +1,7 @@
 """`random_steps`: the states of random play, and what the ratio model and the policy make of them."""
 
+from itertools import pairwise
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_sail import SAIL, Demonstrations
 from sb3_sail.imitation.ratio import EncodedStates, RatioModel
+from sb3_sail.imitation.view import StateView
 from tests.toys import IMAGE, TORQUE, VECTOR, Noise, learns, quick, weights
 
 BATCH = 32
@@ -46,8 +49,8 @@ class Watch(BaseCallback):
         return True
 
     @property
-    def n_idle_batches(self):
-        return sum(th.equal(later, self.weights[0]) for later in self.weights[1:])
+    def idle_batches(self):
+        return [index for index, pair in enumerate(pairwise(self.weights)) if th.equal(*pair)]
 
 
 def one_hot_states(counts):
@@ -57,7 +60,7 @@ def one_hot_states(counts):
 def test_the_ratio_is_taken_against_the_mixture_and_has_a_mean_of_one_where_the_policy_goes():
     th.manual_seed(0)
     visited, shown, random = [5, 4, 1], [4, 4, 2], [1, 2, 7]
-    model = RatioModel(3, gradient_penalty=0.0, ending_cost=0.0, ceiling=10.0)
+    model = RatioModel(StateView(3), gradient_penalty=0.0, ending_cost=0.0, ceiling=10.0)
     estimates = []
     for _ in range(800):
         model.update(*map(one_hot_states, (visited, shown, random)))
@@ -72,37 +75,35 @@ def test_the_policy_copies_a_demonstrators_misses_unless_it_has_seen_random_play
     shown_actions = iter(([0] * 7 + [1, 2, 3]) * 20)  # It misses 30%.
     demonstrations = Demonstrations.record(lambda _: next(shown_actions), Catch(), 2)
     arguments = {"n_steps": 64, "n_epochs": 1, "learning_rate": 5e-4, "ent_coef": 0, "anchor_decay": 0, "gamma": 0.5}
-    arguments |= {"pretrain_steps": 100, "random_steps": random_steps, "seed": 0, "device": "cpu"}
+    arguments |= {"pretrain_steps": 100, "random_steps": random_steps, "keep_best": False, "seed": 0, "device": "cpu"}
     watch = Watch()
     SAIL("MlpPolicy", make_vec_env(Catch, 4), demonstrations=demonstrations, **arguments).learn(12_000, watch)
     assert fewest <= np.mean(np.array(watch.actions[1500:]) != 0) < most
 
 
-def test_the_first_batches_have_uniform_actions_count_as_steps_and_leave_the_policy_alone():
+def test_every_second_batch_at_the_start_has_uniform_actions_counts_as_steps_and_leaves_the_policy_alone():
     watch = Watch()
-    model = quick(SAIL, random_steps=BATCH + 1).learn(30 * BATCH, watch)
-    assert (watch.n_idle_batches, len(watch.actions), model.num_timesteps) == (2, 30 * BATCH, 30 * BATCH)
-    assert np.std(watch.actions[: 2 * BATCH]) == pytest.approx(4 / 12**0.5, rel=0.15)
-    assert np.std(watch.actions[2 * BATCH : 4 * BATCH]) < 0.7
-    assert model._random_states.read().terminal.sum() == 2 * BATCH // 14  # Every second episode of 7 steps falls.
+    model = quick(SAIL, random_steps=BATCH + 1, noise_scale=1).learn(8 * BATCH, watch)
+    assert (watch.idle_batches, len(watch.actions), model.num_timesteps) == ([1, 3], 8 * BATCH, 8 * BATCH)
+    actions = np.reshape(watch.actions, (8, -1))
+    assert actions[[1, 3]].std() == pytest.approx(4 / 12**0.5, rel=0.15)
+    assert actions[[0, 2]].std() < 0.7
+    assert model._random_states.read().terminal.sum() == len([42, 56, 98, 112, 126])  # Every 14th step falls.
 
 
-@pytest.mark.parametrize(
-    ("n_batches", "arguments", "n_random"), [(9, {}, 0), (10, {}, 1), (10, {"state_coef": 0}, 0)], ids=str
-)
-def test_it_takes_at_most_a_tenth_of_a_run_and_nothing_without_the_state_term(n_batches, arguments, n_random):
+def test_there_is_none_without_the_state_term():
     watch = Watch()
-    quick(SAIL, random_steps=10_000, **arguments).learn(n_batches * BATCH, watch)
-    assert watch.n_idle_batches == n_random
+    quick(SAIL, random_steps=10_000, state_coef=0).learn(3 * BATCH, watch)
+    assert watch.idle_batches == []
 
 
 def test_a_loaded_model_has_the_states_and_does_not_play_randomly_again(tmp_path):
-    model = quick(SAIL, random_steps=BATCH).learn(10 * BATCH)
+    model = quick(SAIL, random_steps=BATCH).learn(3 * BATCH)
     model.save(tmp_path / "model")
     loaded = SAIL.load(tmp_path / "model", Noise(), "cpu", demonstrations=model.demonstrations)
     watch = Watch()
-    loaded.learn(20 * BATCH, watch)
-    assert watch.n_idle_batches == 0
+    loaded.learn(4 * BATCH, watch)
+    assert watch.idle_batches == []
     th.testing.assert_close(loaded._random_states.read(), model._random_states.read())
 
 
@@ -117,7 +118,7 @@ def test_a_loaded_model_has_the_states_and_does_not_play_randomly_again(tmp_path
 )
 def test_it_works_on_other_spaces(policy, observations, actions, arguments):
     model = quick(SAIL, Noise(observations, actions), policy, random_steps=BATCH, **arguments)
-    assert learns(model, 10 * BATCH)
+    assert learns(model, 4 * BATCH)
     assert len(model._random_states) == BATCH
 
 

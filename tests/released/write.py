@@ -1,4 +1,4 @@
-"""How the files beside this were made: run it here with commit 8bc9e5b's package first on the path."""
+"""How the files beside this were made: run it here in a checkout of commit 8bc9e5b."""
 
 import shutil
 from pathlib import Path

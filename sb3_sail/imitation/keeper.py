@@ -1,0 +1,123 @@
+"""Keeping the best policy so far, while another goes on learning."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import numpy as np
+from stable_baselines3.common.logger import Logger
+from torch import Tensor
+
+from sb3_sail.common.weights import Weights
+
+# Each judged episode's distance from the demonstrations, and its return.
+Record = list[tuple[float, float]]
+
+WEIGHTS = ("learner", "average", "candidate", "kept", "clone")
+COUNTS = ("steps", "averaged_at", "candidate_at", "kept_at", "judged_steps", "round_steps", "doubts_clone")
+RECORDS = ("candidate", "recent", "best", "clone")
+# A few episodes say little. Successive candidates are alike, so they share a record unless their own ones disagree.
+SHARED_ROUNDS = 3
+# A candidate must beat the clone by this many standard errors.
+MARGIN = 0.5
+# A later policy has learned from more, and the best record was partly luck. So a candidate may be behind that by
+# so many standard errors, plus this share of its gain over the clone.
+ERRORS_ALLOWED, TOLERANCE = 1.5, 0.03
+# At equal weights. The reward measures what the user wants, where the distance stands in for it.
+REWARD_PRIORITY = 4.0
+
+
+class Estimate(NamedTuple):
+    """A policy's mean cost, and its standard error."""
+
+    mean: float
+    error: float
+
+    @classmethod
+    def of(cls, record: Record, coefs: np.ndarray) -> "Estimate":
+        costs = np.dot(record, coefs)
+        return cls(costs.mean(), costs.std(ddof=1) / len(costs) ** 0.5)
+
+
+class Keeper:
+    """Holds the policy's several sets of weights. Between updates the policy itself has the kept ones.
+
+    The ``learner`` explores and is updated, and ``average`` follows it. From time to time the average becomes the
+    ``candidate``, plays some episodes, and is ``kept`` if it does better than the ``clone`` and no worse than the best.
+
+    :param places: The policy's parameters and buffers that learning can change.
+    """
+
+    def __init__(self, places: Sequence[Tensor]) -> None:
+        self.learner, self.average, self.candidate, self.kept, self.clone = (Weights(places) for _ in WEIGHTS)
+        self.steps = self.judged_steps = self.round_steps = 0  # In the model's life, those judged, and in this round.
+        self.averaged_at = self.candidate_at = self.kept_at = 0  # The clone is of step 0.
+        self.doubts_clone = False
+        self.records: dict[str, Record] = {name: [] for name in RECORDS}
+        self._places = places
+
+    def follow_policy(self) -> None:
+        """Start again from the policy's weights if they are not the kept ones: it was cloned, or the user set them."""
+        if not self.kept.are_installed():
+            for name in WEIGHTS:
+                getattr(self, name).assign(self._places)
+            self.records, self.kept_at = {name: [] for name in RECORDS}, 0
+
+    def update_average(self, last_share: float) -> None:
+        """Count the learner in. The average lags as far as a plain mean over this last share of all steps would."""
+        elapsed, self.averaged_at = self.steps - self.averaged_at, self.steps
+        span = last_share * self.steps / 2
+        self.average.blend(self.learner.values, elapsed / (elapsed + span) if span else 1.0, with_buffers=True)
+
+    def keep(self, weights: Weights, step: int) -> None:
+        self.kept.assign(weights.values)
+        self.kept.install()
+        self.kept_at = step
+
+    def nominate(self) -> None:
+        """Choose who plays the next round: the average, unless more must be known of the clone."""
+        is_clones_turn = self.doubts_clone or not self.records["clone"]
+        self.candidate.assign((self.clone if is_clones_turn else self.average).values)
+        self.candidate_at, self.round_steps, self.doubts_clone = 0 if is_clones_turn else self.steps, 0, False
+
+    def decide(self, distance_coef: float, reward_coef: float, logger: Logger) -> None:
+        """End a round: keep the candidate or drop it, on its record."""
+        if self.candidate_at == 0:
+            self.records["clone"] += self.records["candidate"]
+        else:
+            self._compare(np.array([distance_coef, -REWARD_PRIORITY * reward_coef]))
+        for name in ("candidate", "clone"):
+            logger.record(f"sail/{name}_distance", np.mean(self.records[name], 0)[0])
+        logger.record("sail/kept_at", self.kept_at)
+        self.records["candidate"] = []
+
+    def _compare(self, coefs: np.ndarray) -> None:
+        records = self.records
+        # Distances and returns each count in units of their own spread.
+        coefs = coefs / np.std([episode for record in records.values() for episode in record], 0).clip(1e-12)
+        own, recent = (Estimate.of(records[name] or records["candidate"], coefs) for name in ("candidate", "recent"))
+        shared = records["recent"] if abs(own.mean - recent.mean) < 2 * np.hypot(own.error, recent.error) else []
+        records["recent"] = (shared + records["candidate"])[-SHARED_ROUNDS * len(records["candidate"]) :]
+
+        candidate, best, clone = (Estimate.of(records[name] or records["clone"], coefs) for name in RECORDS[1:])
+        gain, doubt = clone.mean - candidate.mean, np.hypot(candidate.error, clone.error)
+        beats_clone = gain > MARGIN * doubt and own.mean < clone.mean
+        self.doubts_clone = bool(
+            not beats_clone and gain > -doubt and len(records["clone"]) < 2 * len(records["recent"])
+        )
+        allowance = ERRORS_ALLOWED * np.hypot(candidate.error, best.error) + TOLERANCE * (clone.mean - best.mean)
+        if beats_clone and candidate.mean <= best.mean + allowance:
+            self.keep(self.candidate, self.candidate_at)
+            if candidate.mean < best.mean:
+                records["best"] = records["recent"]
+
+    def state_dict(self) -> dict[str, Any]:
+        weights = {name: getattr(self, name).values for name in WEIGHTS}
+        return weights | {name: getattr(self, name) for name in COUNTS} | {"records": deepcopy(self.records)}
+
+    def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
+        for name in WEIGHTS:
+            getattr(self, name).assign(state[name])
+        for name in COUNTS:
+            setattr(self, name, state[name])
+        self.records = deepcopy(state["records"])

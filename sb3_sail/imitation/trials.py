@@ -1,0 +1,109 @@
+"""Lending environments to the keeper's candidate, which plays whole episodes there without noise."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import Tensor
+
+from sb3_sail.common.observations import map_observations, take
+from sb3_sail.imitation.distance import EpisodeDistance
+from sb3_sail.imitation.keeper import Keeper
+
+# A round has at least so many episodes. It takes more while it has cost less than a few steps, or a share of all.
+MIN_EPISODES, MAX_EPISODES = 4, 64
+CHEAP_STEPS, CHEAP_SHARE = 500, 0.015
+
+
+@dataclass
+class _Episode:
+    observations: list[Any]
+    length: int = 0
+    total_reward: float = 0.0
+
+
+class Trials:
+    """Runs one round of episodes at a time, and writes each into the candidate's record.
+
+    :param share: Of all steps, about this share goes to judging.
+    :param on_round_end: Called when the record is complete.
+    """
+
+    def __init__(
+        self, keeper: Keeper, distance: EpisodeDistance, n_envs: int, share: float, on_round_end: Callable[[], None]
+    ):
+        self._keeper, self._distance, self._on_round_end = keeper, distance, on_round_end
+        self._share = share
+        self._episodes: dict[int, _Episode] = {}
+        self._ages = np.zeros(n_envs, dtype=int)  # Of each environment's present episode.
+        self._may_be_endless = distance.time_limit is None
+        self.lent = np.zeros(n_envs, dtype=bool)
+
+    @th.no_grad()
+    def act(self, policy: ActorCriticPolicy, observations: Any, tensors: PyTorchObs, drawn: Tensor) -> Tensor:
+        """Borrow environments whose episodes begin, and put the candidate's actions in the place of the drawn ones."""
+        # Where no episode has ever ended, waiting for a new one may be in vain.
+        begins = self._ages % self._distance.horizon == 0 if self._may_be_endless else self._ages == 0
+        for env in np.flatnonzero(begins & ~self.lent).tolist():
+            if not self._has_room():
+                break
+            if not self._n_begun:
+                self._keeper.nominate()
+            self._episodes[env], self.lent[env] = _Episode([_copy(observations, env)]), True
+        if rows := list(self._episodes):
+            with self._keeper.candidate.worn():
+                drawn[rows] = policy.get_distribution(take(tensors, rows)).mode()
+        return drawn
+
+    @property
+    def _n_begun(self) -> int:
+        return len(self._keeper.records["candidate"]) + len(self._episodes)
+
+    def _has_room(self) -> bool:
+        keeper, n_envs = self._keeper, len(self.lent)
+        # Half of the environments go on exploring. A lone one takes turns.
+        slots = max(n_envs // 2, 2 * keeper.judged_steps < keeper.steps)
+        if len(self._episodes) >= min(slots, max(MIN_EPISODES, math.ceil(self._share * n_envs))):
+            return False
+        return self._needs_episodes() if self._n_begun else keeper.judged_steps <= self._share * keeper.steps
+
+    def _needs_episodes(self) -> bool:
+        is_cheap = self._keeper.round_steps < max(CHEAP_STEPS, CHEAP_SHARE * self._keeper.steps)
+        return self._n_begun < (MAX_EPISODES if is_cheap else MIN_EPISODES)
+
+    def observe(self, observations: Any, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
+        """After a step, note where it led, and judge the episodes that ended."""
+        self._ages = np.where(dones, 0, self._ages + 1)
+        self._may_be_endless &= not dones.any()
+        self._keeper.judged_steps += len(self._episodes)
+        self._keeper.round_steps += len(self._episodes)
+        for env, episode in list(self._episodes.items()):
+            episode.length += 1
+            episode.total_reward += float(rewards[env])
+            if dones[env]:
+                episode.observations.append(infos[env].get("terminal_observation", episode.observations[-1]))
+            elif episode.length % self._distance.stride == 0:
+                episode.observations.append(_copy(observations, env))
+            if dones[env] or episode.length == self._distance.horizon:
+                self._finish(env, terminated=bool(dones[env]) and not infos[env].get("TimeLimit.truncated", False))
+
+    def _finish(self, env: int, terminated: bool) -> None:
+        episode, self.lent[env] = self._episodes.pop(env), False
+        distance = self._distance(map_observations(_stack, *episode.observations), episode.length, terminated)
+        self._keeper.records["candidate"].append((distance, episode.total_reward))
+        if not self._episodes and not self._needs_episodes():
+            self._on_round_end()
+
+
+def _copy(observations: Any, env: int) -> Any:
+    return map_observations(np.array, take(observations, env))
+
+
+def _stack(first: np.ndarray, *others: Any) -> np.ndarray:
+    # A terminal observation has not been through the VecEnv's buffer, which sets the type and shape of the rest.
+    return np.array([first, *(np.reshape(row, first.shape) for row in others)], dtype=first.dtype)

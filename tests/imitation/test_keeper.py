@@ -1,0 +1,155 @@
+"""Keeping the best policy: the decision, and what the user gets at any moment."""
+
+import io
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch as th
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.logger import Logger
+
+from sb3_sail import SAIL, Demonstrations, ReplaySAIL
+from sb3_sail.imitation.keeper import Keeper
+from tests.toys import Log, Reach, quick, weights
+
+SCATTER = [-0.01, 0.01, -0.02, 0.02]
+
+
+def kept_after(*rounds, reward_coef=0.0):
+    """Play rounds of (distance, return), the clone's first, and return which round's weights the policy has."""
+    place = th.nn.Parameter(th.zeros(()))
+    keeper = Keeper([place])
+    for index, (distance, paid) in enumerate(rounds):
+        keeper.steps = index
+        keeper.average.assign([th.tensor(float(index))])
+        keeper.nominate()
+        keeper.records["candidate"] = [(distance + noise, paid + noise) for noise in SCATTER]
+        keeper.decide(1.0, reward_coef, Logger(None, []))
+    assert keeper.kept_at == place.item()
+    return keeper.kept_at
+
+
+@pytest.mark.parametrize(
+    ("distances", "expected"),
+    [
+        ([1.0, 1.2, 1.5], 0),
+        ([1.0, 0.999], 0),  # Within the noise.
+        ([1.0, 0.5, 0.3, 0.9], 2),
+        ([1.0, 0.3, 1.8, 0.31], 3),  # As good as the best, and it has learned for longer.
+        ([1.0, 0.3, 0.33, 0.36, 0.39, 0.42], 2),  # Small losses do not add up.
+    ],
+)
+def test_it_keeps_the_latest_candidate_that_is_as_good_as_the_best(distances, expected):
+    assert kept_after(*((distance, 0.0) for distance in distances)) == expected
+
+
+@pytest.mark.parametrize(("reward_coef", "expected"), [(0.0, 2), (1.0, 1)])
+def test_the_reward_takes_part_only_with_a_weight(reward_coef, expected):
+    assert kept_after((1.0, 5.0), (1.2, 9.0), (0.8, 1.0), reward_coef=reward_coef) == expected
+
+
+def test_a_clone_whose_few_episodes_leave_doubt_plays_again():
+    keeper = Keeper([th.nn.Parameter(th.zeros(()))])
+    players = []
+    for keeper.steps in (0, 10, 20, 30):
+        keeper.nominate()
+        players.append(keeper.candidate_at)
+        keeper.records["candidate"] = [(1 + noise, 0.0) for noise in SCATTER]
+        keeper.decide(1.0, 0.0, Logger(None, []))
+    assert players == [0, 10, 0, 30]
+
+
+def test_the_average_lags_as_a_mean_over_the_last_share_does():
+    keeper = Keeper([th.nn.Parameter(th.zeros(()))])
+    for keeper.steps in range(1, 1001):
+        keeper.learner.assign([th.tensor(float(keeper.steps))])
+        keeper.update_average(0.2)
+    assert keeper.average.values[0].item() == pytest.approx(np.mean(range(800, 1001)), rel=0.015)
+
+
+def reacher(algorithm, n_envs=4, **arguments):
+    env = Reach()
+    arguments = {"demonstrations": Demonstrations.record(env.expert, env, 10, seed=0), "keep_best": True} | arguments
+    return quick(algorithm, make_vec_env(Reach, n_envs), **arguments)
+
+
+def seldom(algorithm):
+    return {"n_steps": 96, "batch_size": 96} if algorithm is SAIL else {"train_freq": 96, "gradient_steps": 4}
+
+
+def reloaded(model, **arguments):
+    model.save(file := io.BytesIO())
+    return type(model).load(io.BytesIO(file.getvalue()), device="cpu", **arguments)
+
+
+@pytest.mark.parametrize("n_envs", [1, 4])
+def test_updates_that_wreck_the_learner_never_reach_the_user(algorithm, n_envs):
+    model = reacher(algorithm, n_envs, pretrain_steps=300, learning_rate=0.3, action_coef=0, **seldom(algorithm)).learn(
+        0
+    )
+    cloned, log = weights(model.policy), Log(model)
+    assert model.learn(5000, lambda *_: th.equal(weights(model.policy), cloned), log_interval=1).num_timesteps >= 5000
+    assert th.equal(weights(reloaded(model).policy), cloned)
+    assert max(log["sail/candidate_distance"]) > 1.3 * log["sail/clone_distance"][-1]
+    assert set(log["sail/kept_at"]) == {model.kept_at} == {0}
+
+
+def test_judged_steps_count_are_free_of_noise_and_teach_nothing():
+    model = reacher(SAIL, learning_rate=0.0, n_steps=256, batch_size=256).learn(0)
+    steady = []
+
+    def watch(scope, _):
+        expected = model.predict(scope["obs_tensor"].numpy(), deterministic=True)[0]
+        steady.append(np.isclose(scope["clipped_actions"], expected, atol=1e-5).all(1))
+        return True
+
+    model.learn(8192, watch)
+    assert np.size(steady) == model.num_timesteps == 8192
+    assert np.sum(steady) == model.keeper.judged_steps
+    assert 0.13 < np.mean(steady) < 0.23
+    assert np.array_equal(model._estimator.batch.explored, ~np.array(steady[-256:]))
+
+
+class Endless(Reach):
+    def step(self, action):
+        return *super().step(action)[:3], False, {}
+
+
+def test_an_environment_whose_episodes_never_end_is_judged_too():
+    env = Reach()
+    model = quick(SAIL, Endless(), demonstrations=Demonstrations.record(env.expert, env, 2, seed=0), keep_best=True)
+    assert len(model.learn(2048).keeper.records["clone"]) >= 4
+
+
+@pytest.mark.parametrize("algorithm", [SAIL, ReplaySAIL])
+def test_ten_calls_equal_one(algorithm, short_warm_up):
+    defaults = {"learning_rate": None, "average_last": None, "action_coef": 10, **seldom(algorithm)}
+    once, in_parts = (reacher(algorithm, **defaults) for _ in range(2))
+    once.learn(10 * 768)
+    for _ in range(10):
+        in_parts.learn(768, reset_num_timesteps=False)
+    assert once.kept_at > 0
+    th.testing.assert_close(in_parts.keeper.state_dict(), once.keeper.state_dict(), rtol=0, atol=0)
+
+
+def test_a_loaded_model_has_the_learner_the_average_and_the_records(algorithm):
+    model = reacher(algorithm, average_last=0.25, **seldom(algorithm)).learn(1536)
+    loaded = reloaded(model, env=model.env, demonstrations=model.demonstrations).learn(0)
+    assert model.keeper.records["clone"] and not model.keeper.learner.are_installed()
+    th.testing.assert_close(loaded.keeper.state_dict(), model.keeper.state_dict(), rtol=0, atol=0)
+
+
+def test_weights_that_the_user_sets_are_the_new_start(algorithm):
+    model, other = reacher(algorithm, **seldom(algorithm)).learn(1536), reacher(algorithm, seed=1).learn(0)
+    model.policy.load_state_dict(other.policy.state_dict())
+    keeper = model.learn(0).keeper
+    assert keeper.learner.are_installed() and keeper.clone.are_installed() and not keeper.records["clone"]
+
+
+def test_short_rounds_of_loading_and_learning_add_up():
+    model = quick(ReplaySAIL, gym.make("Pendulum-v1"), learning_starts=200)
+    for _ in range(4):
+        model = reloaded(model.learn(160), env=model.env, demonstrations=model.demonstrations)
+    # Each round waits for one minibatch of steps, and the first two for `learning_starts`.
+    assert model._n_updates == (120 + 2 * (160 - 15)) // 8
