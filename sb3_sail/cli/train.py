@@ -118,6 +118,10 @@ def _print_result(run: "RunFolder") -> None:
     if evaluations[0]["steps"] == 0:
         print(f"Cloned return:         {format_scores(evaluations[0])}")
     print(f"Final return:          {format_scores(evaluations[-1])}")
+    if kept_at := evaluations[-1].get("kept_at"):
+        print(f"The policy of step {kept_at:,} was kept.")
+    elif kept_at == 0 < evaluations[-1]["steps"]:
+        print("The clone was never beaten, so the final policy is the one from before learning.")
     print(f"\nSee the curves with: {shlex.join([_tensorboard(), '--logdir', str(run.tensorboard_path)])}")
 
 

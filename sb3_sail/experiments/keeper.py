@@ -10,6 +10,7 @@ from typing import Any
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 
+from sb3_sail.base import ImitationAlgorithm
 from sb3_sail.experiments.evaluation import evaluate, format_scores
 from sb3_sail.experiments.normalization import Normalization
 from sb3_sail.experiments.run_folder import RunFolder
@@ -26,6 +27,8 @@ class RunKeeper(BaseCallback):
 
     Evaluations are only reported: nothing here chooses a policy by them.
     """
+
+    model: ImitationAlgorithm
 
     def __init__(self, run: RunFolder, model: BaseAlgorithm, report: Callable[[str], None]) -> None:
         super().__init__()
@@ -93,7 +96,8 @@ class RunKeeper(BaseCallback):
         settings, steps = self.run.settings, self.model.num_timesteps
         normalization = Normalization.of(self.model.get_vec_normalize_env())
         figures = evaluate(self.model, settings.task, settings.eval_episodes, normalization)
-        self.run.add_evaluation({"quarter": self._quarter(steps), "steps": steps, "seconds": self._seconds, **figures})
+        when = {"quarter": self._quarter(steps), "steps": steps, "seconds": self._seconds}
+        self.run.add_evaluation(when | {"kept_at": self.model.kept_at} | figures)
         self._last_evaluated = steps
         for tag, name in LOGGED.items():
             if figures[name] is not None:

@@ -74,8 +74,15 @@ def test_replay_sail_trains_from_states_only_and_resumes(command, line_demos, mo
     command("inspect run --plot run.png")
 
 
+@pytest.mark.parametrize(("kept_at", "line"), [(0, "The clone was never beaten"), (32, "policy of step 32 was kept")])
+def test_it_says_which_policy_was_kept(command, train_line, monkeypatch, kept_at, line):
+    monkeypatch.setattr(SAIL, "kept_at", property(lambda model: min(kept_at, model.num_timesteps)))
+    assert line in command(f"{train_line} --steps 64 --out run").out
+    assert [row["kept_at"] for row in RunFolder("run").evaluations()] == [0, kept_at, kept_at]
+
+
 def test_zero_steps_only_clones(command, train_line):
-    command(f"{train_line} --steps 0 --out run")
+    assert "never beaten" not in command(f"{train_line} --steps 0 --out run").out
     assert [row["steps"] for row in RunFolder("run").evaluations()] == [0]
     command("train --resume run")
     assert len(RunFolder("run").evaluations()) == 1
