@@ -1,7 +1,7 @@
 # One demonstration a task, and default arguments. docs/results.md says where the demonstrations come from.
 format_version: 1
 seeds: [0, 1, 2]
-common: {episodes: 1}
+common: {episodes: 1, eval_episodes: 50}
 
 tasks:
   Hopper: &hopper {env: Hopper-v5, demos: Hopper-v5.npz, expert: 3654.4, random: 24.8}
@@ -16,6 +16,9 @@ tasks:
     demos: Ant-v5-cs285.npz
     expert: 4681.9
     random: -54.1
+  Humanoid: &humanoid
+    {env: Humanoid-v5, demos: Humanoid-v5.npz, steps: 500_000, expert: 5927.2, random: 99.6}
+  Humanoid-3: {<<: *humanoid, episodes: 3, steps: 100_000}
   LunarLander: {env: LunarLander-v3, demos: LunarLander-v3.npz, expert: 228.4, random: -226.9}
   CartPole: &cartpole {env: CartPole-v1, demos: CartPole-v1.npz, expert: 500, random: 22.9}
   CartPole-states: {<<: *cartpole, states_only: true}

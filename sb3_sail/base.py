@@ -202,7 +202,8 @@ class ImitationAlgorithm(BaseAlgorithm):
         setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         self._action_term = self._make_action_term(cached=has_fixed_features(self.policy))
         if pretraining and self._action_term is not None:
-            self.logger.record("sail/action_loss", clone(self._policy_loss(), self.pretrain_steps, progress_bar))
+            error = clone(self._policy_loss(), self.pretrain_steps, self.sparsity, progress_bar)
+            self.logger.record("sail/action_loss", error)
             self.logger.dump(self.num_timesteps)
         self._action_term = self._make_action_term(self._caches_first_stage)
         self.history.started.fill_(True)
@@ -234,7 +235,7 @@ class ImitationAlgorithm(BaseAlgorithm):
         return None if shown is None or shown.actions is None else ActionTerm(self.policy, shown, cached)
 
     def _policy_loss(self) -> PolicyLoss:
-        coefs = (self.action_coef, self.sparsity, self.ent_coef, self.bounds_coef, self.weight_decay)
+        coefs = (self.action_coef, self.ent_coef, self.bounds_coef, self.weight_decay)
         return PolicyLoss(self.policy, self._actor, self._action_term, *coefs, self.max_grad_norm)
 
     @property

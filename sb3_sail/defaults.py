@@ -14,6 +14,7 @@ DEFAULTS: dict[str, dict[str, Row]] = {
         "always": {
             "learning_rate": Decay(1e-3, half_life=100_000, warm_up=16_000),
             "rollout_size": 2048,
+            "window_batches": 8,
             "batch_size": 256,
             "n_epochs": 8,
             "gamma": 0.98,
@@ -36,7 +37,7 @@ DEFAULTS: dict[str, dict[str, Row]] = {
             "ratio_kwargs": {
                 "gradient_penalty": 0.03,
                 "ending_cost": 1.5,
-                "steadiness": 2,
+                "steadiness": 1.5,
                 "follow_goals": True,
                 "merge_endings": True,
             },
@@ -44,7 +45,9 @@ DEFAULTS: dict[str, dict[str, Row]] = {
             "policy_kwargs": {},
         },
         "Box actions": {
-            "learning_rate": Decay(1.5e-3, half_life=100_000, warm_up=12_000),
+            "learning_rate": Decay(1.5e-3, half_life=70_000, warm_up=12_000),
+            "window_batches": 20,
+            "average_last": 0.35,
             "surrogate": "least-squares",
             "gamma": 0.99,
             "gae_lambda": 0.8,
@@ -66,7 +69,6 @@ DEFAULTS: dict[str, dict[str, Row]] = {
         "discrete actions": {
             "learning_rate": Decay(5e-4, half_life=100_000, warm_up=16_000),
             "ent_coef": 0.05,
-            "anchor_decay": 15.0,
             "ratio_kwargs": {"gradient_penalty": 0.5, "ending_cost": 0.0},
             "policy_kwargs": {"activation_fn": nn.Tanh},
         },
@@ -104,7 +106,7 @@ DEFAULTS: dict[str, dict[str, Row]] = {
             "ratio_kwargs": {
                 "gradient_penalty": 0.3,
                 "ending_cost": 0.0,
-                "steadiness": 2,
+                "steadiness": 1.5,
                 "follow_goals": True,
                 "merge_endings": True,
             },
@@ -140,7 +142,6 @@ PRESETS: dict[str, dict[str, Row]] = {
                 "learning_rate": "linear:3e-4",
                 "keep_best": False,
                 "sparsity": 0,
-                "anchor_decay": 0,  # The clone is far from good, and must be free to change.
                 "action_coef": 1.0,  # At the default, the policy forgets demonstrated games that it could replay.
                 "n_epochs": 4,
                 "policy_kwargs": {"features_extractor_class": "import:sb3_sail.cnn.SmallCNN"},

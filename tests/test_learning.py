@@ -6,11 +6,12 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_sail import SAIL, Demonstrations, ReplaySAIL
+from sb3_sail.envs import gantry
 from tests.toys import DictReach, FarBoundsReach, MultiDiscreteReach
 
 
-def mean_return(model, env):
-    return evaluate_policy(model, make_vec_env(env, 10, seed=1000), n_eval_episodes=20)[0]
+def mean_return(model, env, n_episodes=20):
+    return evaluate_policy(model, make_vec_env(env, 10, seed=1000), n_eval_episodes=n_episodes)[0]
 
 
 def balance(observation):
@@ -61,3 +62,11 @@ def test_a_bad_demonstrator_gives_an_equally_bad_learner(algorithm, steps, with_
     # Pushing left falls in 8 to 11 steps. The sampled returns show it too: a random policy lasts 22.
     assert mean_return(model, "CartPole-v1") < 11
     assert sum(episode["r"] for episode in model.ep_info_buffer) / len(model.ep_info_buffer) < 12
+
+
+@pytest.mark.parametrize(("algorithm", "n_envs", "steps"), [(SAIL, 16, 60_000), (ReplaySAIL, 8, 30_000)])
+def test_on_new_goals_it_succeeds_far_more_often_than_its_clone(algorithm, n_envs, steps):
+    demonstrations = Demonstrations.record(gantry.expert, "Gantry-v0", 5, seed=0)
+    model = algorithm("MultiInputPolicy", make_vec_env("Gantry-v0", n_envs), demonstrations=demonstrations, seed=0)
+    cloned = mean_return(model.learn(0), "Gantry-v0", 100)  # The reward is 1 for a success.
+    assert mean_return(model.learn(steps), "Gantry-v0", 100) > max(0.8, cloned + 0.25)

@@ -36,7 +36,7 @@ def upgrade_settings(settings: dict[str, Any]) -> None:
         if settings.pop("_updates_follow_transitions", False):
             settings["gradient_steps"] = None
         if "head_type" in settings:
-            settings["rollout_size"] = settings.pop("_transitions_per_batch")
+            settings |= {"rollout_size": settings.pop("_transitions_per_batch"), "window_batches": 8}
             pace = {"transitions_per_update": settings.pop("_transitions_per_head_update")}
             defaults = settings.pop("_neural_head_kwargs") | pace
             if getattr(settings["head_type"], "__name__", settings["head_type"]) in ("mlp", "NeuralHead"):

@@ -14,7 +14,7 @@ Observation = dict[str, np.ndarray]
 
 
 def _cable_pull(position: np.ndarray) -> np.ndarray:
-    return 0.4 * np.sin(2.5 * position[::-1]) - 0.2 * position
+    return 0.8 * np.sin(3 * position[::-1]) - 0.2 * position
 
 
 class Gantry(gym.Env):

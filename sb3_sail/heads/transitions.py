@@ -9,8 +9,6 @@ from torch import Tensor
 
 from sb3_sail.imitation.ratio import EncodedStates
 
-WINDOW_BATCHES = 8
-
 
 class States(NamedTuple):
     """A table of states, one a row."""
@@ -57,8 +55,8 @@ class Transitions(NamedTuple):
 class Window:
     """The last few batches, joined in time."""
 
-    def __init__(self) -> None:
-        self._batches: deque[Transitions] = deque(maxlen=WINDOW_BATCHES)
+    def __init__(self, n_batches: int) -> None:
+        self._batches: deque[Transitions] = deque(maxlen=n_batches)
 
     def add(self, batch: Transitions) -> Transitions:
         """Add the newest batch, and return the whole window."""

@@ -1,6 +1,7 @@
 """Cloning: the policy's first updates, on the action term alone."""
 
 import torch as th
+from torch import nn
 from tqdm.auto import trange
 
 from sb3_sail.common.observations import has_images
@@ -14,18 +15,26 @@ FALLBACK_ACTION_COEF = 0.06
 AVERAGE_LAST = 0.5
 
 
-def clone(loss: PolicyLoss, n_updates: int, progress_bar: bool) -> float:
-    """Fit the policy to the demonstrated actions, and return the last value of the action term."""
+def clone(loss: PolicyLoss, n_updates: int, sparsity: float, progress_bar: bool) -> float:
+    """Fit the policy to the demonstrated actions, and return the last value of the action term.
+
+    :param sparsity: Weight of a group lasso on the first layer's inputs, without which a few episodes are fitted on
+        inputs that do not matter. As a prior it counts once against all steps, and fades where those are plentiful.
+    """
     assert loss.action_term is not None
     policy, parameters = loss.policy, list(loss.parameters.values())
     optimizer = th.optim.Adam(parameters, LEARNING_RATE, fused=True)
     average = Weights(parameters)
     n_unaveraged = int((1 - AVERAGE_LAST) * n_updates) if has_images(policy.observation_space) else n_updates - 1
     coef = loss.action_coef or FALLBACK_ACTION_COEF
+    first_layer = next(policy.mlp_extractor.policy_net.children(), None)
     policy.set_training_mode(True)
     for update in trange(1, 1 + n_updates, desc="Cloning", disable=not progress_bar):
         error = loss.action_term.loss(policy)
-        loss.descend(optimizer, {"action": coef * error} | loss.sparsity_term(coef))
+        terms = {"action": coef * error}
+        if sparsity and isinstance(first_layer, nn.Linear):
+            terms["sparsity"] = coef * sparsity / len(loss.action_term) * first_layer.weight.norm(dim=0).sum()
+        loss.descend(optimizer, terms)
         if update > n_unaveraged:
             average.blend(parameters, 1 / (update - n_unaveraged))
     average.install()

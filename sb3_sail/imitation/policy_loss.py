@@ -33,7 +33,6 @@ class PolicyLoss:
     parameters: dict[str, nn.Parameter]
     action_term: ActionTerm | None
     action_coef: float
-    sparsity: float
     ent_coef: float
     bounds_coef: float
     weight_decay: float
@@ -50,7 +49,6 @@ class PolicyLoss:
         terms = return_terms(distribution, actions)
         if action_term is not None:
             terms["action"] = self.action_coef * action_term.losses(distribution, actions)[n:].mean()
-            terms |= self.sparsity_term(self.action_coef)
         if self.ent_coef:
             entropy = distribution.entropy()
             if entropy is None:  # Squashed gSDE has no closed form, so the entropy before squashing stands in.
@@ -59,16 +57,6 @@ class PolicyLoss:
         if self.action_units is not None:
             terms["bounds"] = self.bounds_coef * self.action_units.overshoot(distribution)[:n].mean()
         return terms
-
-    def sparsity_term(self, coef: float) -> Named:
-        """Return the group lasso on the first layer's inputs. A few episodes fit on inputs that do not matter.
-
-        As a prior, it counts once against all demonstrated steps, and so fades where those are plentiful.
-        """
-        layer = next(self.policy.mlp_extractor.policy_net.children(), None)
-        if not (self.sparsity and self.action_term is not None and isinstance(layer, nn.Linear)):
-            return {}
-        return {"sparsity": coef * self.sparsity / len(self.action_term) * layer.weight.norm(dim=0).sum()}
 
     @cached_property
     def action_units(self) -> ActionUnits | None:

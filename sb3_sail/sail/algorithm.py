@@ -26,7 +26,6 @@ from sb3_sail.demonstrations import Demonstrations
 from sb3_sail.heads import HEADS, Head, HeadContext, NeuralHead
 from sb3_sail.heads.scores import Scores
 from sb3_sail.heads.solvers import Gradient
-from sb3_sail.heads.transitions import WINDOW_BATCHES
 from sb3_sail.imitation.action_term import actions_to_tensor, as_drawn, for_environment
 from sb3_sail.imitation.policy_loss import Named, PolicyLoss
 from sb3_sail.imitation.random_play import RandomStates
@@ -62,13 +61,14 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     :param state_coef: Weight of the demonstrated states' log-likelihood
     :param reward_coef: Weight of the environment's reward. By default 0 with demonstrations, and 1 without
     :param weight_decay: Weight of the prior, half the squared norm of the policy's weights
-    :param sparsity: Weight of a prior under which the policy uses few of its inputs
+    :param sparsity: Weight of a prior under which the clone uses few of its inputs
     :param pretrain_steps: Cloning updates before the first rollout. At 0 the policy and its inputs stay as given
     :param noise_scale: Multiplies the noise of Box actions, or a function of the progress remaining that does
     :param average_last: A candidate is a running mean of the weights, over about this last share of all steps
     :param keep_best: Whether the policy is the candidate that played nearest to the demonstrations, or the latest one
     :param rollout_size: Transitions in a batch, over all environments, unless ``n_steps`` is given
-    :param surrogate: ``"least-squares"``, a natural-gradient step on the last eight batches, or PPO's ``"clipped"``
+    :param window_batches: The head and the ratio model learn from this many of the last batches
+    :param surrogate: ``"least-squares"``, a natural-gradient step on all those batches, or PPO's ``"clipped"``
         loss on the newest
     :param anchor_decay: As AdamW's weight decay, but towards the clone's weights
     :param ratio_input: What demonstrated and visited states are told apart by: their ``"features"``, or for a stack of
@@ -83,6 +83,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     n_epochs: int
     clip_range: float | Schedule
     rollout_size: int
+    window_batches: int
     surrogate: str
     anchor_decay: float
     random_steps: int
@@ -134,6 +135,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         random_steps: int | None = None,
         ratio_kwargs: dict[str, Any] | None = None,
         rollout_size: int | None = None,
+        window_batches: int | None = None,
         keep_best: bool | None = None,
         sparsity: float | None = None,
     ) -> None:
@@ -201,6 +203,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         if self.n_steps is not None:
             require_count("n_steps", self.n_steps)
         require_count("rollout_size", self.rollout_size)
+        require_count("window_batches", self.window_batches)
         require_count("n_epochs", self.n_epochs)
         require_count("random_steps", self.random_steps, 0)
         require_range("gae_lambda", self.gae_lambda, 0, 1)
@@ -233,12 +236,12 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         n_parameters, encoder = sum(p.numel() for p in self._learning.values()), self.reference.encoder
         context = HeadContext(self.observation_space, encoder.n_features, n_parameters, self.device)
         self.head = self._head_class(context, **self.head_kwargs).to(self.device)
-        self._estimator = GradientEstimator(self.head, self.reference)
+        self._estimator = GradientEstimator(self.head, self.reference, self.window_batches)
         self._random_states = RandomStates(encoder.n_ratio_inputs, self.device)
         # Old images would take much memory, and a pass through the CNN each.
         keeps_images = has_images(self.observation_space) and not has_fixed_features(self.policy)
         reuses_batches = SURROGATES[self.surrogate].reuses_batches and not keeps_images
-        self._recent_steps = RecentSteps(WINDOW_BATCHES if reuses_batches else 1)
+        self._recent_steps = RecentSteps(self.window_batches if reuses_batches else 1)
 
     def _frozen_parameters(self) -> set[Tensor]:
         if not self.freeze_convolutions:

@@ -20,9 +20,9 @@ TRANSITIONS_PER_RATIO_UPDATE = 128
 class GradientEstimator:
     """Keeps a window of recent transitions, on which it trains the ratio model and the head."""
 
-    def __init__(self, head: Head, reference: Reference) -> None:
+    def __init__(self, head: Head, reference: Reference, n_batches: int) -> None:
         self._head, self._reference = head, reference
-        self._batches = Window()
+        self._batches = Window(n_batches)
         self.is_solved = False
 
     def add(self, rollout: Rollout, encoded: Tensor, scores: Scores) -> None:
