@@ -198,7 +198,8 @@ class ImitationAlgorithm(BaseAlgorithm):
         pretraining = not self.history.started and self.pretrain_steps > 0
         if pretraining:
             self._fit_scaling()  # Before the reset, whose observations a VecNormalize must already scale rightly.
-        resets = reset_num_timesteps or self._last_obs is None
+        if reset_num_timesteps or self._last_obs is None:
+            self.__dict__.pop("_trials", None)  # The reset cuts their episodes short.
         setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         self._action_term = self._make_action_term(cached=has_fixed_features(self.policy))
         if pretraining and self._action_term is not None:
@@ -210,10 +211,20 @@ class ImitationAlgorithm(BaseAlgorithm):
         self.keeper.follow_policy()
         if total_timesteps > 0:
             self.reference.fit_encoder(self.policy)
-        if resets or not hasattr(self, "_trials"):
-            distance = EpisodeDistance(self.reference, time_limit_of(self.env))
-            self._trials = Trials(self.keeper, distance, self.n_envs, self.judged_share, self._end_round)
+            if not hasattr(self, "_trials"):
+                self._start_trials(math.ceil(total_timesteps / self.n_envs))
         return setup
+
+    def _start_trials(self, steps_each: int) -> None:
+        assert self.env is not None
+        distance = EpisodeDistance(self.reference, time_limit_of(self.env))
+        if self.keeper.steps and steps_each < distance.horizon:
+            # Short calls that each reset the environments would never see an episode end, so judge what they can see.
+            horizon = min([steps_each, *self.keeper.conditions[:1]])
+            distance = EpisodeDistance(self.reference, distance.time_limit, horizon)
+        n_shown = self.demonstrations.n_steps if self._needs_demonstrations else 0
+        self.keeper.judge_under(distance.horizon, n_shown, int(self.reward_coef > 0))
+        self._trials = Trials(self.keeper, distance, self.n_envs, self.judged_share, self._end_round)
 
     def _fit_scaling(self) -> None:
         if (shown := self.reference.demonstrations) is None:
@@ -246,12 +257,10 @@ class ImitationAlgorithm(BaseAlgorithm):
 
     def _scheduled(self, schedule: float | Schedule) -> float:
         """Return a schedule's present value. SB3's follow this call's progress, and the defaults the model's age."""
-        function = FloatSchedule(schedule).value_schedule
-        while isinstance(function, FloatSchedule):
-            function = function.value_schedule
-        return float(
-            function(self.keeper.steps if isinstance(function, Decay) else max(self._current_progress_remaining, 0))
-        )
+        while isinstance(schedule, FloatSchedule):
+            schedule = schedule.value_schedule
+        time = self.keeper.steps if isinstance(schedule, Decay) else max(self._current_progress_remaining, 0.0)
+        return FloatSchedule(schedule)(time)
 
     def _update_learning_rate(self, optimizers: Any) -> None:
         self.logger.record("train/learning_rate", learning_rate := self._scheduled(self.lr_schedule))

@@ -45,7 +45,7 @@ DEFAULTS: dict[str, dict[str, Row]] = {
             "policy_kwargs": {},
         },
         "Box actions": {
-            "learning_rate": Decay(1.5e-3, half_life=70_000, warm_up=12_000),
+            "learning_rate": Decay(1.5e-3, half_life=80_000, warm_up=12_000),
             "window_batches": 20,
             "average_last": 0.35,
             "surrogate": "least-squares",
@@ -58,7 +58,6 @@ DEFAULTS: dict[str, dict[str, Row]] = {
                 "learning_rate": 2.5e-3,
                 "weight_decay": 0.15,
                 "momentum": 0.5,
-                "transitions_per_update": 40,
             },
         },
         "no actions": {

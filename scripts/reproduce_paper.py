@@ -30,7 +30,7 @@ from sb3_sail.experiments.evaluation import EVALUATION_SEED
 
 COLUMNS = ("experiment", "learner", "x", "seed", "y")
 N_ENVS = 16
-PAPER: dict[str, Any] = {"head": "linear", "gamma": 1.0, "gae_lambda": 0.0}
+PAPER: dict[str, Any] = {"head": "linear", "gamma": 1.0, "gae_lambda": 0.0, "keep_best": False}
 PAPER_HEAD = {"solver": "td", "readout": "demonstrations"}
 N_STEPS = 250_000
 
@@ -52,7 +52,6 @@ RACETRACK_PAPER: dict[str, Any] = PAPER | {
     "learning_rate": LinearSchedule(3e-3, 1e-5, 1.0),
     "action_coef": 1.0,
     "ent_coef": 0.0,
-    "anchor_decay": 0.0,
 }
 
 

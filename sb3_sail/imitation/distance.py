@@ -38,11 +38,11 @@ def transport_cost(first: Track, second: Track) -> float:
 class EpisodeDistance:
     """The transport cost from an episode to the nearest demonstration, in what the ratio model sees of a state."""
 
-    def __init__(self, reference: Reference, time_limit: int | None) -> None:
+    def __init__(self, reference: Reference, time_limit: int | None, max_steps: float = math.inf) -> None:
         self._reference, self.time_limit = reference, time_limit
-        self.horizon = time_limit or DEFAULT_HORIZON
-        if reference.demonstrations is not None:
-            self.horizon = min(time_limit or 2**62, PATIENCE * max(map(len, reference.episodes())))
+        has_episodes = reference.demonstrations is not None
+        patience = PATIENCE * max(map(len, reference.episodes())) if has_episodes else time_limit or DEFAULT_HORIZON
+        self.horizon = int(min(patience, time_limit or math.inf, max_steps))
         self.stride = math.ceil(self.horizon / N_POINTS)  # Steps between the observations that it needs.
 
     def __call__(self, observations: Any, length: int, terminated: bool) -> float:
@@ -58,7 +58,8 @@ class EpisodeDistance:
     @cached_property
     def _demonstrated(self) -> tuple[list[Track], Tensor]:
         tracks = []
-        for steps in self._reference.episodes():
+        for episode in self._reference.episodes():
+            steps = episode[: self.horizon]
             encoded, terminal = self._reference.encode(np.append(steps[: -1 : self.stride], steps[-1]))
             tracks.append(self._track(encoded, len(steps), bool(terminal[-1])))
         return tracks, th.stack([track.states.mean(0) for track in tracks])

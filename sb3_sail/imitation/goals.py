@@ -12,26 +12,31 @@ MIN_EXPLAINED = 0.8
 MIN_CHANGE = 1e-3
 
 
-def goal_slopes(episodes: Sequence[Tensor]) -> Tensor:
-    """Return the matrix ``B`` for which ``state - state @ B`` ends in the same place whatever the goal.
+def find_goals(episodes: Sequence[Tensor]) -> list[int]:
+    """Return the inputs that stay put within each episode and differ between them, if there are enough to tell."""
+    changes = th.stack([(episode - episode[0]).abs().amax(0) for episode in episodes]).amax(0)
+    starts = th.stack([episode[0] for episode in episodes])
+    is_goal = (changes < MIN_CHANGE) & ((starts - starts[0]).abs().amax(0) > MIN_CHANGE)
+    return is_goal.nonzero()[:, 0].tolist() if len(episodes) >= MIN_EPISODES else []
 
-    A goal is any input that stays put within each episode, and differs between them. It follows itself, and vanishes.
+
+def goal_slopes(endings: Tensor, goals: list[int]) -> Tensor:
+    """Return the matrix ``B`` for which ``state - state[goals] @ B`` ends in the same place whatever the goal.
+
+    A goal follows itself, and so vanishes.
     """
-    endings = th.stack([episode[-1] for episode in episodes]).cpu().double()
-    slopes = endings.new_zeros(endings.shape[1], endings.shape[1])
-    stays = th.stack([(episode - episode[0]).abs().amax(0) for episode in episodes]).amax(0).cpu() < MIN_CHANGE
-    endings = endings - endings.mean(0)
-    goals = (stays & (endings.abs().amax(0) > MIN_CHANGE)).nonzero()[:, 0].tolist()
-    if len(episodes) < MIN_EPISODES or not goals:
-        return slopes.to(episodes[0])
-
-    least_error = (1 - MIN_EXPLAINED) * endings.square().mean(0)
+    centred = (endings - endings.mean(0)).cpu().double()
+    slopes, least_error = (
+        centred.new_zeros(len(goals), centred.shape[1]),
+        (1 - MIN_EXPLAINED) * centred.square().mean(0),
+    )
     # A few episodes can show that an input follows one coordinate of the goal, and only more that it follows all.
-    for causes in [[goal] for goal in goals] + [goals] * (len(goals) + MIN_EPISODES <= len(episodes)):
-        inverse = th.linalg.pinv(endings[:, causes], rtol=MIN_CHANGE)
-        leverage = (endings[:, causes] @ inverse).diagonal() + 1 / len(episodes)
-        fitted = th.zeros_like(slopes)
-        fitted[causes] = inverse @ endings
-        error = ((endings - endings @ fitted) / (1 - leverage[:, None]).clamp_min(MIN_CHANGE)).square().mean(0)
+    every = list(range(len(goals)))
+    for rows in [[row] for row in every] + [every] * (len(goals) + MIN_EPISODES <= len(endings)):
+        causes, fitted = centred[:, goals][:, rows], th.zeros_like(slopes)
+        inverse = th.linalg.pinv(causes, rtol=MIN_CHANGE)
+        fitted[rows] = inverse @ centred
+        leverage = (causes @ inverse).diagonal()[:, None] + 1 / len(endings)
+        error = ((centred - causes @ fitted[rows]) / (1 - leverage).clamp_min(MIN_CHANGE)).square().mean(0)
         slopes, least_error = fitted.where(error < least_error, slopes), error.minimum(least_error)
-    return slopes.to(episodes[0])
+    return slopes.to(endings)

@@ -14,15 +14,24 @@ from sb3_sail.common.weights import Weights
 Record = list[tuple[float, float]]
 
 WEIGHTS = ("learner", "average", "candidate", "kept", "clone")
-COUNTS = ("steps", "averaged_at", "candidate_at", "kept_at", "judged_steps", "round_steps", "doubts_clone")
+FIELDS = (
+    "steps",
+    "averaged_at",
+    "candidate_at",
+    "kept_at",
+    "judged_steps",
+    "round_steps",
+    "doubts_clone",
+    "conditions",
+)
 RECORDS = ("candidate", "recent", "best", "clone")
 # A few episodes say little. Successive candidates are alike, so they share a record unless their own ones disagree.
 SHARED_ROUNDS = 3
 # A candidate must beat the clone by this many standard errors.
 MARGIN = 0.5
 # A later policy has learned from more, and the best record was partly luck. So a candidate may be behind that by
-# so many standard errors, plus this share of its gain over the clone.
-ERRORS_ALLOWED, TOLERANCE = 1.5, 0.03
+# this share of its gain over the clone, plus so many standard errors, in its own episodes and in the shared ones.
+TOLERANCE, OWN_ERRORS, SHARED_ERRORS = 0.03, 0.8, 1.5
 # At equal weights. The reward measures what the user wants, where the distance stands in for it.
 REWARD_PRIORITY = 4.0
 
@@ -37,6 +46,9 @@ class Estimate(NamedTuple):
     def of(cls, record: Record, coefs: np.ndarray) -> "Estimate":
         costs = np.dot(record, coefs)
         return cls(costs.mean(), costs.std(ddof=1) / len(costs) ** 0.5)
+
+    def exceeds(self, bar: float, bars_error: float, n_errors: float) -> bool:
+        return self.mean > bar + n_errors * np.hypot(self.error, bars_error)
 
 
 class Keeper:
@@ -53,6 +65,7 @@ class Keeper:
         self.steps = self.judged_steps = self.round_steps = 0  # In the model's life, those judged, and in this round.
         self.averaged_at = self.candidate_at = self.kept_at = 0  # The clone is of step 0.
         self.doubts_clone = False
+        self.conditions: tuple[int, ...] = ()
         self.records: dict[str, Record] = {name: [] for name in RECORDS}
         self._places = places
 
@@ -62,6 +75,12 @@ class Keeper:
             for name in WEIGHTS:
                 getattr(self, name).assign(self._places)
             self.records, self.kept_at = {name: [] for name in RECORDS}, 0
+
+    def judge_under(self, *conditions: int) -> None:
+        """Records hold only under the same conditions. Under new ones, the kept policy is the one to beat."""
+        if conditions != self.conditions:
+            self.clone.assign(self.kept.values)
+            self.records, self.conditions = {name: [] for name in RECORDS}, conditions
 
     def update_average(self, last_share: float) -> None:
         """Count the learner in. The average lags as far as a plain mean over this last share of all steps would."""
@@ -105,19 +124,20 @@ class Keeper:
         self.doubts_clone = bool(
             not beats_clone and gain > -doubt and len(records["clone"]) < 2 * len(records["recent"])
         )
-        allowance = ERRORS_ALLOWED * np.hypot(candidate.error, best.error) + TOLERANCE * (clone.mean - best.mean)
-        if beats_clone and candidate.mean <= best.mean + allowance:
+        bar = best.mean + TOLERANCE * (clone.mean - best.mean)
+        is_behind = own.exceeds(bar, best.error, OWN_ERRORS) or candidate.exceeds(bar, best.error, SHARED_ERRORS)
+        if beats_clone and not is_behind:
             self.keep(self.candidate, self.candidate_at)
             if candidate.mean < best.mean:
                 records["best"] = records["recent"]
 
     def state_dict(self) -> dict[str, Any]:
         weights = {name: getattr(self, name).values for name in WEIGHTS}
-        return weights | {name: getattr(self, name) for name in COUNTS} | {"records": deepcopy(self.records)}
+        return weights | {name: getattr(self, name) for name in FIELDS} | {"records": deepcopy(self.records)}
 
     def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
         for name in WEIGHTS:
             getattr(self, name).assign(state[name])
-        for name in COUNTS:
+        for name in FIELDS:
             setattr(self, name, state[name])
         self.records = deepcopy(state["records"])

@@ -6,16 +6,18 @@ import torch as th
 from torch import Tensor, nn
 
 from sb3_sail.common.arguments import require_range
-from sb3_sail.imitation.goals import goal_slopes
+from sb3_sail.imitation.goals import find_goals, goal_slopes
 
 # More inputs than this share the weight of so many. Distances, and with them the ratio's sharpness, grow with it.
 MAX_TOTAL_WEIGHT = 24.0
-MIN_CORRELATION = 0.3
+MIN_CORRELATION, MAX_LAG = 0.3, 10
 # The spread of demonstrated endings is taken to be at least this, in standard deviations of all demonstrated states.
 MIN_ENDING_SPREAD = 0.2
 # An ending is like them within this many times the distance of the oddest one from the others.
 ENDING_REACH = 3.0
 MIN_ENDINGS = 3
+# It has room for so many coordinates of a goal, and so many endings.
+MAX_RANK = 32
 
 
 class StateView(nn.Module):
@@ -24,16 +26,16 @@ class StateView(nn.Module):
     :param n_inputs: Given by the algorithm. The other arguments come from ``ratio_kwargs``.
     :param inputs: The only columns to show. The algorithm also takes the keys of a Dict observation.
     :param follow_goals: Whether to hide an episode's goal, and measure from it the inputs that follow it.
-    :param steadiness: Each input is weighed by this power of its correlation from one step to the next.
+    :param steadiness: Each input is weighed by this power of its correlation with itself a step, or a few, later.
     :param merge_endings: Whether all terminal states like the demonstrated ones look the same.
     """
 
     weights: Tensor
-    has_goal: Tensor
+    goals: Tensor
     goal_slopes: Tensor
     ending: Tensor
-    ending_axes: Tensor  # They map the endings that count as demonstrated into the unit ball.
-    merges_endings: Tensor
+    ending_axes: Tensor
+    ending_reach: Tensor  # At 0, no endings are merged.
     shown: Tensor
 
     def __init__(
@@ -50,11 +52,11 @@ class StateView(nn.Module):
         shown = th.ones(n_inputs) if inputs is None else th.zeros(n_inputs).index_fill(0, th.tensor(inputs), 1)
         self.register_buffer("shown", shown, persistent=False)
         self.register_buffer("weights", th.ones(n_inputs))
-        self.register_buffer("goal_slopes", th.zeros(n_inputs, n_inputs))
-        self.register_buffer("has_goal", th.tensor(False))
+        self.register_buffer("goals", th.zeros(MAX_RANK, dtype=th.long))
+        self.register_buffer("goal_slopes", th.zeros(MAX_RANK, n_inputs))
         self.register_buffer("ending", th.zeros(n_inputs))
-        self.register_buffer("ending_axes", th.zeros(n_inputs, n_inputs))
-        self.register_buffer("merges_endings", th.tensor(False))
+        self.register_buffer("ending_axes", th.zeros(MAX_RANK, n_inputs))
+        self.register_buffer("ending_reach", th.tensor(0.0))
 
     @property
     def size(self) -> float:
@@ -63,33 +65,35 @@ class StateView(nn.Module):
 
     def forward(self, encoded: Tensor, terminal: Tensor) -> Tensor:
         states = encoded[..., : len(self.weights)]
-        states = (states - states @ self.goal_slopes if self.has_goal else states) * (self.weights * self.shown)
-        if self.merges_endings:
+        if self._follow_goals:
+            states = states - states[..., self.goals] @ self.goal_slopes
+        states = states * (self.weights * self.shown)
+        if self.ending_reach > 0:
             endings = states[terminal]
-            is_alike = ((endings - self.ending) @ self.ending_axes).norm(dim=1, keepdim=True) < 1
+            is_alike = _oddness(endings - self.ending, self.ending_axes)[:, None] < self.ending_reach
             states[terminal] = self.ending.where(is_alike, endings)
         return states
 
     def fit(self, episodes: Sequence[Tensor], endings: Tensor) -> None:
         """Adapt to the encodings of demonstrated episodes, of which there may be none, and of terminal states."""
-        episodes = [episode[:, : len(self.weights)] for episode in episodes]
-        if self._follow_goals and episodes:
-            self.goal_slopes.copy_(goal_slopes(episodes))
-            self.has_goal.copy_(self.goal_slopes.any())
+        episodes = [episode[:, : len(self.weights)] * self.shown for episode in episodes]
+        if self._follow_goals and episodes and (goals := find_goals(episodes)[:MAX_RANK]):
+            self.goals[: len(goals)] = self.goals.new_tensor(goals)
+            self.goal_slopes[: len(goals)] = goal_slopes(th.stack([episode[-1] for episode in episodes]), goals)
         if self._steadiness and episodes:
             self._fit_weights(episodes)
         if self._merge_endings and len(endings) >= MIN_ENDINGS:
-            self._fit_endings(endings)
+            self._fit_endings(endings[:MAX_RANK])
 
     def _fit_weights(self, episodes: list[Tensor]) -> None:
         """An input that jumps about, such as a contact force, echoes the exploration noise more than the behaviour."""
-        states, jumps = th.cat(episodes), th.cat([episode.diff(dim=0) for episode in episodes])
-        variance = states.var(0, correction=0)
-        varies = (variance > 1e-6) & (self.shown > 0)
-        weights = (1 - jumps.square().mean(0) / (2 * variance)).clamp(MIN_CORRELATION, 1).where(
-            varies, 1.0
-        ) ** self._steadiness
-        if len(jumps) and varies.any():
+        variance = th.cat(episodes).var(0, correction=0)
+        varies = variance > 1e-6
+        # At a coarse time step, a regular gait jumps too, but comes back.
+        jumps = [th.cat([episode[lag:] - episode[:-lag] for episode in episodes]) for lag in range(1, MAX_LAG + 1)]
+        least = th.stack([each.square().mean(0).nan_to_num(th.inf) for each in jumps]).amin(0)
+        weights = (1 - least / (2 * variance)).clamp(MIN_CORRELATION, 1).where(varies, 1.0) ** self._steadiness
+        if varies.any():
             total = min(float(varies.sum()), MAX_TOTAL_WEIGHT)
             self.weights.copy_(weights * total**0.5 / weights[varies].norm())
 
@@ -98,14 +102,19 @@ class StateView(nn.Module):
         endings = self(endings, endings.new_zeros(len(endings), dtype=th.bool))
         rows = th.arange(len(endings), device=endings.device)
         left_out = ((endings[row], endings[rows != row]) for row in range(len(endings)))
-        oddest = max(float(((one - rest.mean(0)) @ _axes(rest)).norm()) for one, rest in left_out)
+        oddest = max(float(_oddness(one - rest.mean(0), _axes(rest))) for one, rest in left_out)
+        axes = _axes(endings)
+        self.ending_axes[: len(axes)] = axes
         self.ending.copy_(endings.mean(0))
-        self.ending_axes.copy_(_axes(endings) / (ENDING_REACH * max(oddest, 1.0)))
-        self.merges_endings.fill_(True)
+        self.ending_reach.fill_(ENDING_REACH * max(oddest, 1.0))
 
 
 def _axes(points: Tensor) -> Tensor:
-    """Return a matrix that turns offsets from the points' mean into ones whose length is the Mahalanobis distance."""
-    centred = (points - points.mean(0)).cpu()
-    covariance = centred.T @ centred / len(points) + MIN_ENDING_SPREAD**2 * th.eye(points.shape[1], device="cpu")
-    return th.linalg.cholesky(covariance).inverse().T.to(points)
+    """Return the points' principal axes, each shortened by the share of its variance that is not theirs."""
+    _, sizes, axes = th.linalg.svd((points - points.mean(0)).cpu() / len(points) ** 0.5, full_matrices=False)
+    return (axes * (sizes / (sizes.square() + MIN_ENDING_SPREAD**2).sqrt())[:, None]).to(points)
+
+
+def _oddness(offsets: Tensor, axes: Tensor) -> Tensor:
+    """Return the Mahalanobis length of offsets, under the covariance of ``_axes``' points plus the least spread."""
+    return (offsets.square().sum(-1) - (offsets @ axes.T).square().sum(-1)).relu().sqrt() / MIN_ENDING_SPREAD

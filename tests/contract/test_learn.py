@@ -64,11 +64,11 @@ def test_a_callback_that_returns_false_stops_it_and_it_can_go_on(algorithm):
 
 def test_without_judging_the_policy_is_the_running_mean_of_the_learners_weights(algorithm):
     pace = {"n_steps": 16} if algorithm is SAIL else {"train_freq": 16, "gradient_steps": 4}
-    plain, averaged = (quick(algorithm, **pace, average_last=share, noise_scale=1).learn(0) for share in (0, 0.5))
+    plain, averaged = (quick(algorithm, **pace, average_last=share).learn(0) for share in (0, 0.5))
     expected = weights(plain.policy)
     for steps in range(16, 129, 16):
         expected.lerp_(weights(plain.learn(16, reset_num_timesteps=False).policy), 16 / (16 + steps / 4))
-    th.testing.assert_close(weights(averaged.learn(128).policy), expected)
+    th.testing.assert_close(weights(averaged.learn(128, reset_num_timesteps=False).policy), expected)
 
 
 def test_sb3s_own_callbacks(algorithm, tmp_path):

@@ -10,6 +10,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import Logger
 
 from sb3_sail import SAIL, Demonstrations, ReplaySAIL
+from sb3_sail.common.schedules import Decay
 from sb3_sail.imitation.keeper import Keeper
 from tests.toys import Log, Reach, quick, weights
 
@@ -75,7 +76,7 @@ def reacher(algorithm, n_envs=4, **arguments):
 
 
 def seldom(algorithm):
-    return {"n_steps": 96, "batch_size": 96} if algorithm is SAIL else {"train_freq": 96, "gradient_steps": 4}
+    return {"n_steps": 96, "batch_size": 96} if algorithm is SAIL else {"train_freq": 96, "gradient_steps": 16}
 
 
 def reloaded(model, **arguments):
@@ -124,13 +125,22 @@ def test_an_environment_whose_episodes_never_end_is_judged_too():
 
 @pytest.mark.parametrize("algorithm", [SAIL, ReplaySAIL])
 def test_ten_calls_equal_one(algorithm, short_warm_up):
-    defaults = {"learning_rate": None, "average_last": None, "action_coef": 10, **seldom(algorithm)}
+    defaults = {"average_last": None, "action_coef": 100, "pretrain_steps": 0, **seldom(algorithm)}
+    defaults["learning_rate"] = Decay(3e-3, half_life=2000, warm_up=500)
     once, in_parts = (reacher(algorithm, **defaults) for _ in range(2))
-    once.learn(10 * 768)
+    once.judged_share = in_parts.judged_share = 0.35
+    once.learn(10 * 384)
     for _ in range(10):
-        in_parts.learn(768, reset_num_timesteps=False)
+        in_parts.learn(384, reset_num_timesteps=False)
     assert once.kept_at > 0
     th.testing.assert_close(in_parts.keeper.state_dict(), once.keeper.state_dict(), rtol=0, atol=0)
+
+
+def test_calls_that_each_reset_and_are_shorter_than_an_episode_still_beat_the_clone():
+    model = reacher(SAIL, n_envs=16, n_steps=12, batch_size=96, action_coef=100, pretrain_steps=0)
+    for _ in range(32):
+        model.learn(16 * 12)
+    assert model.kept_at > 0
 
 
 def test_a_loaded_model_has_the_learner_the_average_and_the_records(algorithm):

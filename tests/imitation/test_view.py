@@ -11,8 +11,8 @@ from gymnasium import spaces
 from sb3_sail import SAIL, Demonstrations
 from sb3_sail.envs import gantry
 from sb3_sail.imitation.distance import FARTHEST, EpisodeDistance, Track, transport_cost
-from sb3_sail.imitation.goals import goal_slopes
-from sb3_sail.imitation.view import StateView
+from sb3_sail.imitation.goals import find_goals, goal_slopes
+from sb3_sail.imitation.view import MIN_ENDING_SPREAD, StateView, _axes, _oddness
 from tests.toys import STEPS, VECTOR, Noise, quick
 
 
@@ -31,14 +31,25 @@ def reaching(n_episodes):
 
 
 def test_inputs_that_follow_the_goal_are_measured_from_it():
-    expected = th.zeros(4, 4)
-    expected[0, :2] = th.tensor([1.0, 2.0])
-    th.testing.assert_close(goal_slopes(reaching(8)), expected, atol=1e-4, rtol=0)
+    episodes = reaching(8)
+    assert find_goals(episodes) == [0]
+    slopes = goal_slopes(th.stack([episode[-1] for episode in episodes]), [0])
+    th.testing.assert_close(slopes, th.tensor([[1.0, 2.0, 0.0, 0.0]]), atol=1e-4, rtol=0)
 
 
-def test_too_few_episodes_or_no_goal_change_nothing():
-    assert not goal_slopes(reaching(3)).any()
-    assert not goal_slopes([episode[:, 1:] for episode in reaching(8)]).any()
+def test_too_few_episodes_or_an_input_that_is_not_shown_give_no_goal():
+    assert find_goals(reaching(3)) == []
+    view = StateView(4, inputs=[1, 2], follow_goals=True)
+    view.fit(reaching(8), th.empty(0, 4))
+    assert view(th.ones(1, 4), th.tensor([False])).tolist() == [[0, 1, 1, 0]]
+
+
+def test_the_oddness_of_an_ending_is_its_mahalanobis_distance():
+    points, offsets = th.randn(4, 6), th.randn(3, 6)
+    precision = (points.T.cov(correction=0) + MIN_ENDING_SPREAD**2 * th.eye(6)).inverse()
+    th.testing.assert_close(
+        _oddness(offsets, _axes(points)), ((offsets @ precision) * offsets).sum(1).sqrt(), atol=1e-3, rtol=0
+    )
 
 
 def test_an_input_weighs_by_its_correlation_from_step_to_step():
@@ -48,6 +59,12 @@ def test_an_input_weighs_by_its_correlation_from_step_to_step():
     view = StateView(2, steadiness=1)
     view.fit([th.stack(states)], th.empty(0, 2))
     th.testing.assert_close(view.weights, correlations / correlations.square().mean().sqrt(), atol=0.03, rtol=0)
+
+
+def test_a_quick_regular_gait_weighs_as_much_as_a_slow_one():
+    view = StateView(2, steadiness=2)
+    view.fit([(th.arange(1000)[:, None] * th.tensor([0.02, th.pi / 2])).sin()], th.empty(0, 2))
+    th.testing.assert_close(view.weights, th.ones(2), atol=0.01, rtol=0)
 
 
 def test_success_at_a_new_goal_is_the_demonstrated_ending_and_a_crash_is_not():
