@@ -52,7 +52,11 @@ def write_by_episode(folder: Path, steps: dict) -> dict[str, int]:
     rows = {key: array.reshape(-1, EPISODE_LENGTH, *array.shape[1:]) for key, array in steps.items()}
     seen, after, actions, rewards = (rows[key] for key in ("observations", "next_observations", "actions", "rewards"))
     np.savez(folder / "baselines.npz", obs=seen, acs=actions, rews=rewards)
-    (folder / "iq_learn.pkl").write_bytes(pickle.dumps({key: list(array) for key, array in rows.items()}))
+    (folder / "episodes.pkl").write_bytes(pickle.dumps({key: list(array) for key, array in rows.items()}))
+    with (folder / "iq_learn.pkl").open("wb") as file:  # An object for each step.
+        arrays = {"states": seen, "next_states": after, "actions": actions}
+        numbers = {"rewards": rewards.tolist(), "dones": rows["timeouts"].tolist()}
+        pickle.dump({key: list(map(tuple, values)) for key, values in (arrays | numbers).items()}, file)
     with h5py.File(folder / "robomimic.hdf5", "w") as robomimic, h5py.File(folder / "d3rlpy.h5", "w") as d3rlpy:
         d3rlpy.update(columns=["observations", "actions", "rewards", "terminated"], num_episodes=len(seen))
         for n in range(len(seen)):
@@ -69,7 +73,7 @@ def write_by_episode(folder: Path, steps: dict) -> dict[str, int]:
     )
     size = seen.nbytes + actions.nbytes + rewards.nbytes
     sizes = dict.fromkeys(["baselines.npz", "d3rlpy.h5", "imitation.parquet"], size)
-    return sizes | dict.fromkeys(["robomimic.hdf5", "iq_learn.pkl"], size + after.nbytes)
+    return sizes | dict.fromkeys(["robomimic.hdf5", "episodes.pkl", "iq_learn.pkl"], size + after.nbytes)
 
 
 def write_lerobot(folder: Path, steps: dict) -> dict[str, int]:

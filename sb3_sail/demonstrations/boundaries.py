@@ -11,6 +11,8 @@ _ROWS_COMPARED_AT_ONCE = 1024
 _ROWS_SAMPLED = 64
 # A reset moves the observation at least this many times as far as a step does.
 _FAR = 4
+# A column that moves by less than this share of its range counts as still.
+_STILL = 0.01
 
 
 def find_ends(
@@ -85,19 +87,25 @@ def autoreset_rows(observations: Any, after: Any, rewards: np.ndarray | None, fl
     # Such a row earns nothing, which settles it where every other step but the last earns something.
     if rewards is not None and rewards[~(follows | flags)].astype(bool).all() and not flags[0]:
         return follows
-    if not len(rows := rows[rows < len(flags) - 1]):
+    if not len(rows := rows[rows < len(flags) - 1][:_ROWS_SAMPLED]):
         return never
-    everywhere = np.linspace(0, len(flags) - 2, _ROWS_SAMPLED, dtype=int)
-    ordinary = max(_distance(observations, start, start + 1) for start in (rows - 1, everywhere, rows[:1] * 0))
-    leaps = _distance(observations, rows, rows + 1) > _FAR * ordinary
+    # The reset lies before such a row or after it. A step that is sudden in every episode is no reset.
+    into = _suddenness(observations, rows - 1, [rows - 2, rows - 3, rows - 4])
+    out_of = _suddenness(observations, rows, [rows + 1, rows + 2, rows + 3, rows * 0, rows * 0 + 1])
+    leaps = np.median(out_of / np.maximum(into, 1)) > _FAR / 2 and np.median(out_of) > _FAR
     # Or the row after each is much more like the very first observation, too often to be chance.
-    before, since = (_distances(observations, at, at * 0) for at in (rows, rows + 1))
+    before, since = (_gaps(observations, at, at * 0).sum(axis=1) for at in (rows, rows + 1))
     returns = (
-        len(rows) >= (4 if after is None else 2)
+        len(rows) >= (4 if after is None and since.any() else 2)
         and (before > _FAR / 2 * since).all()
         and before.sum() > _FAR * since.sum()
     )
     return follows if leaps or returns else never
+
+
+def resets_after(observations: Any, rows: np.ndarray) -> bool:
+    """Whether the observations clearly leap after most of those rows."""
+    return bool(np.median(_suddenness(observations, rows, [rows + by for by in range(-4, 5) if by])) > _FAR)
 
 
 def find_jumps(observations: Any, after: Any) -> np.ndarray:
@@ -107,10 +115,11 @@ def find_jumps(observations: Any, after: Any) -> np.ndarray:
     def compare(before: np.ndarray, after: np.ndarray) -> None:
         if before.dtype.kind not in "biuf" or after.dtype.kind not in "biuf":
             return  # Refused later, with the other checks.
+        rtol = 1e-3 if np.float16 in (before.dtype, after.dtype) else 1e-5
         for start in range(0, len(jumps) - 1, _ROWS_COMPARED_AT_ONCE):
             rows = slice(start, min(start + _ROWS_COMPARED_AT_ONCE, len(jumps) - 1))
             pair = before[1:][rows], after[rows]
-            same = np.isclose(*pair, atol=1e-6) if before.dtype.kind == "f" else np.equal(*pair)
+            same = np.isclose(*pair, rtol=rtol, atol=1e-6) if before.dtype.kind == "f" else np.equal(*pair)
             same |= ~np.isfinite(pair[0]) | ~np.isfinite(pair[1])  # Refused later, at its place in its episode.
             jumps[rows] |= ~same.reshape(len(same), -1).all(axis=1)
 
@@ -122,7 +131,12 @@ def _flagged_ends(observations: Any, flags: np.ndarray, known: np.ndarray, all_a
     """Each flagged row. A flag that stays on ends its episode where it goes off, unless other signs show every end."""
     if not _stays_on(observations, flags, known):
         return flags
-    return known if all_are_known else flags & ~np.roll(flags, -1)
+    if all_are_known:
+        return known
+    ends = flags & ~np.roll(flags, -1)
+    rows = np.flatnonzero(ends[:-1])
+    ends[rows] = ~_goes_on(observations, rows)  # Such a flag has only left the goal.
+    return ends
 
 
 def _stays_on(observations: Any, flags: np.ndarray, known: np.ndarray) -> bool:
@@ -137,27 +151,48 @@ def _stays_on(observations: Any, flags: np.ndarray, known: np.ndarray) -> bool:
     return bool(
         reaches_an_end
         or never_alone
+        or _goes_on(observations, inner[:_ROWS_SAMPLED]).mean() > 0.5
         or _FAR * _distance(observations, inner, inner + 1) < _distance(observations, inner + 1, inner * 0)
     )
 
 
+def _goes_on(observations: Any, rows: np.ndarray) -> np.ndarray:
+    """Whether clearly no reset follows each row. That shows only where steps are small."""
+    spread = _spread(observations)
+    are_small = 0 < _FAR * _distance(observations, spread, spread + 1) < _distance(observations, spread, spread[::-1])
+    return are_small & (_suddenness(observations, rows, [rows - 1, rows - 2, rows - 3]) <= _FAR / 2)
+
+
 def _distance(observations: Any, rows: np.ndarray, others: np.ndarray) -> float:
-    return float(np.median(_distances(observations, rows, others)))
+    return float(np.median(_gaps(observations, rows[:_ROWS_SAMPLED], others[:_ROWS_SAMPLED]).sum(axis=1)))
 
 
-def _distances(observations: Any, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """How far the observations of some pairs of rows lie apart, in units of each column's range."""
-    total = np.zeros(len(rows[:_ROWS_SAMPLED]))
+def _suddenness(observations: Any, rows: np.ndarray, usual: list[np.ndarray]) -> np.ndarray:
+    """How many times as far some column moves after each row as it does after any of that row's usual ones."""
+    step, sample, *others = (_gaps(observations, at, at + 1) for at in (rows, _spread(observations), *usual))
+    least = np.where(sample > 0, sample, 1).min(axis=0).clip(_STILL)  # A discrete column cannot move by less.
+    return (step / (np.max(others, axis=0) + least)).max(axis=1)
+
+
+def _spread(observations: Any) -> np.ndarray:
+    return np.linspace(0, count_rows(observations) - 1, _ROWS_SAMPLED, dtype=int)
+
+
+def _gaps(observations: Any, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """How far each column lies apart in some pairs of rows, in units of its range."""
+    gaps = [np.zeros((len(rows), 1))]
     for _, array in named_arrays(observations):
         if array.dtype.kind in "biuf":
-            array = array[:, ::8, ::8] if array.ndim > 2 and array[0].size > 1024 else array  # Some pixels are enough.
-            spread = np.linspace(0, len(array) - 1, _ROWS_SAMPLED, dtype=int)
+            is_image = array.ndim > 2 and array[0].size > 1024
+            array = array[:, ::8, ::8] if is_image else array  # Some pixels are enough.
             one, other, sample = (
-                np.nan_to_num(array[at[:_ROWS_SAMPLED]]).astype(float) for at in (rows, others, spread)
+                np.nan_to_num(array[at.clip(0, len(array) - 1)]).astype(float).reshape(len(at), array[0].size)
+                for at in (rows, others, _spread(array))
             )
             scale = np.ptp(sample, axis=0)
-            total += (np.abs(one - other) / np.where(scale > 0, scale, np.inf)).reshape(len(total), -1).sum(axis=1)
-    return total
+            gap = np.abs(one - other) / np.where(scale > 0, scale, np.inf)
+            gaps.append(gap.mean(axis=1, keepdims=True) if is_image else gap)  # Single pixels jump at every step.
+    return np.hstack(gaps)
 
 
 def _refuse(rows: np.ndarray, place: Callable[[int], str], complaint: str) -> None:

@@ -39,8 +39,10 @@ def holds_episodes(arrays: Mapping[str, Any]) -> bool:
         return True
     if _is_ragged(observations) or (shape_of(arrays.get("lengths")) == seen[:1] and np.max(arrays["lengths"]) > 1):
         return True
-    if not actions or len(seen) == 2 or "rewards" in arrays or (shapes and seen[1] == actions[1]):
+    if not actions or len(seen) == 2:
         return False
+    if "rewards" in arrays or (shapes and seen[1] == actions[1]):  # One value for each episode, or for each step.
+        return actions[1] >= _FEWEST_STEPS and _is_smoother(observations, along=1)
     return actions[1] >= (2 if len(actions) > 2 else _FEWEST_STEPS)
 
 
@@ -57,8 +59,11 @@ def _rows(data: dict[str, Any], lengths: np.ndarray | None) -> Iterator[dict[str
         if shape_of(values)[:1] != (n_episodes,):
             raise DemonstrationError(f"there are {n_episodes} episodes, but the {role} have shape {shape_of(values)}.")
     is_block = not _is_ragged(data["observations"])
-    if is_block and lengths is None and width > 1:
-        _check_not_side_by_side(data["observations"])
+    if lengths is None and n_episodes > width and _is_smoother(data["observations"], along=0):
+        raise DemonstrationError(
+            f"the observations have shape {data['observations'].shape} and look like (steps, environments, ...). "
+            "Give a list with a dict of arrays for each environment."
+        )
     for index in range(n_episodes):
         row = take_rows(data, index)
         length = lengths[index] if lengths is not None else _unpadded_length(row) if is_block else None
@@ -91,18 +96,12 @@ def _unpadded_length(row: dict[str, Any]) -> int | None:
     return None
 
 
-def _check_not_side_by_side(observations: Any) -> None:
-    if (
-        isinstance(observations, np.ndarray)
-        and observations.dtype.kind == "f"
-        and len(observations) > observations.shape[1]
-    ):
-        down, across = (np.abs(np.diff(observations[:64], axis=axis)).mean() for axis in (0, 1))
-        if 0 < 2 * down < across:
-            raise DemonstrationError(
-                f"the observations have shape {observations.shape} and look like (steps, environments, ...). "
-                "Give a list with a dict of arrays for each environment."
-            )
+def _is_smoother(observations: Any, along: int) -> bool:
+    """Whether they change much less along one of the first two axes than along the other, as they do in time."""
+    if not isinstance(observations, np.ndarray) or observations.dtype.kind != "f" or min(observations.shape[:2]) < 2:
+        return False
+    this, other = (np.abs(np.diff(observations[:64, :64], axis=axis)).mean() for axis in (along, 1 - along))
+    return bool(0 < 2 * this < other)
 
 
 def _slices(data: dict[str, Any], lengths: np.ndarray) -> Iterator[dict[str, Any]]:

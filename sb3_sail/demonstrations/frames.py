@@ -38,7 +38,7 @@ class Frames:
                 mean, variance = self._moments(n_before)
                 stage.statistics.mean = mean
                 # The wrapper adds its epsilon again, which would otherwise drown observations in small units.
-                stage.statistics.var = _without_constants(mean, variance) - stage.wrapper.epsilon
+                stage.statistics.var = (_without_constants(mean, variance) - stage.wrapper.epsilon).clip(0)
                 stage.statistics.count = _FITTED_COUNT
 
     def _moments(self, n_stages: int) -> tuple[np.ndarray, np.ndarray]:

@@ -56,7 +56,7 @@ def split(
         _check_lengths(n_rows, False, {}, steps)
 
     closing = np.zeros_like(ends) if has_last else boundaries.closing_rows(steps, ends)
-    if extent == "any" and not (has_last or closing.any()):
+    if (extent == "any" or ends[:-1].any()) and not (has_last or closing.any()):
         closing = boundaries.autoreset_rows(observations, after, steps.get("rewards"), terminals | timeouts)
         ends = (ends | closing) & ~np.roll(closing, -1)
     if "episode" in steps:
@@ -76,8 +76,9 @@ def split(
 
 
 def cut_at(episode: Episode, time_limit: int) -> list[Episode]:
-    """The episodes that a time limit made of steps in which nothing marks its resets."""
-    if not episode.unsplit or episode.n_steps <= time_limit:
+    """The episodes that a time limit made of steps in which its resets go unmarked."""
+    lasts = np.arange(time_limit, episode.n_steps, time_limit) - 1
+    if not len(lasts) or not (episode.unsplit or boundaries.resets_after(episode.observations, lasts)):
         return [episode]
     pieces = []
     for start in range(0, episode.n_steps, time_limit):

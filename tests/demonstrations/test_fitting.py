@@ -230,7 +230,7 @@ def test_normalizers_take_the_statistics_of_the_demonstrations_and_keep_them():
 
 
 def test_units_do_not_change_normalized_observations():
-    rows = np.random.default_rng(0).normal([50, 0, 0], [3, 0.01, 0], (200, 3))
+    rows = np.random.default_rng(0).normal([50, 0, 0], [3, 0.2, 0], (200, 3))
     normalized = []
     for unit in (1, 0.001):
         env = VecNormalize(bare(vector()))
@@ -238,6 +238,13 @@ def test_units_do_not_change_normalized_observations():
         normalized.append(env.normalize_obs((rows + np.array([0, 0, 1])) * unit))
     np.testing.assert_allclose(*normalized, atol=1e-4)
     np.testing.assert_allclose(normalized[1].std(axis=0), [1, 1, 0], atol=1e-3)
+
+
+def test_a_variance_below_the_normalizers_epsilon_is_zero():
+    env = VecNormalize(bare(vector()))
+    rows = np.outer([-1, 1, -1, 1], [1, 1e-3, 1e-5])
+    FittedDemonstrations(Demonstrations.from_arrays(rows), env).fit_normalizers()
+    np.testing.assert_allclose(env.obs_rms.var, [1, 1e-6 - 1e-8, 0], rtol=1e-5)
 
 
 def test_each_normalizer_is_fitted_to_what_reaches_it_unless_frozen():

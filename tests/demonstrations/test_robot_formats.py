@@ -121,7 +121,8 @@ def png(frame):
 
 def write_lerobot(folder, version, camera, **changes):
     columns = {"observation.state": list(STATE), "observation.effort": -STATE[:, 0], "action": STATE[:, 1]}
-    columns |= {"next.done": FRAME >= 3, "episode_index": EPISODE, "frame_index": FRAME, "timestamp": FRAME / 30}
+    columns |= {"next.done": np.isin(FRAME, [1, 3, 4]), "episode_index": EPISODE, "frame_index": FRAME}
+    columns |= {"timestamp": FRAME / 30}
     features = {name: {"dtype": "float32", "shape": [1]} for name in columns}
     features[CAMERA] = {"dtype": camera, "shape": [32, 48, 3]}
     table = pa.table(columns | ({CAMERA: list(map(png, PIXELS))} if camera == "image" else {}))
@@ -155,6 +156,14 @@ def test_lerobot_features_fit_a_dict_or_a_vector(version, camera, tmp_path):
     seen = shown(loaded, spaces.Dict(agent_pos=spaces.Box(0, 99, (2,)), top=spaces.Box(0, 255, (32, 48, 3), np.uint8)))
     np.testing.assert_array_equal(seen["agent_pos"], STATE)
     np.testing.assert_allclose(seen["top"].astype(int), PIXELS, atol=6 * (camera == "video"))
+
+
+def test_a_lerobot_outcome_is_no_observation(tmp_path):
+    columns = {"state": list(STATE), "actions": STATE[:, 1], "next.success": FRAME > 2, "episode_index": EPISODE}
+    write_lerobot(tmp_path, "v3.0", "image", features={name: {"dtype": "float32", "shape": [1]} for name in columns})
+    (tmp_path / "data/chunk-000/file-001.parquet").unlink()
+    write_table(tmp_path / "data/chunk-000/file-000.parquet", pa.table(columns))
+    np.testing.assert_array_equal(Demonstrations.load(tmp_path)[0].observations, STATE[:3])
 
 
 def test_lerobot_cameras_count_towards_the_limit_unless_left_out(tmp_path):

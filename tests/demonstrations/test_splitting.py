@@ -102,6 +102,48 @@ def test_the_autoreset_row_is_no_step(env_id, without, mode):
     assert [episode.n_steps for episode in loaded] == lengths.tolist()
 
 
+@pytest.mark.parametrize("env_id", ["CartPole-v1", "Pendulum-v1", "MountainCar-v0", "FrozenLake-v1"])
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_the_autoreset_row_is_found_in_three_episodes_with_sparse_rewards(env_id, mode):
+    arrays, lengths = played(env_id, 160, max_episode_steps=50, vector_kwargs={"autoreset_mode": mode})
+    dones = arrays["terminated"] | arrays["truncated"]
+    arrays = {"obs": arrays["obs"], "actions": arrays["actions"], "dones": dones, "rewards": 1.0 * dones}
+    arrays = {name: array[: lengths[:3].sum()] for name, array in arrays.items()}
+    lengths[1:] -= mode == "NextStep"
+    assert outline(arrays) == [(n_steps, True) for n_steps in lengths[:3]]
+    assert outline([arrays, arrays]) == outline(arrays) * 2
+
+
+def test_a_flag_that_goes_off_without_a_reset_has_only_left_the_goal():
+    steps = np.arange(150) % 50
+    at_goal = np.isin(steps, [20, 30, 31, 32, 47, 48, 49])
+    assert outline({"obs": steps / 10, "terminals": at_goal}) == [(50, True)] * 3
+
+
+@pytest.mark.parametrize(("period", "lengths"), [(10, [10, 10, 10]), (30, [10, 20])])
+def test_a_leap_at_the_time_limit_stands_for_a_missing_timeout(period, lengths):
+    loaded = Demonstrations.load({"obs": ROWS % period / 10, "timeouts": at(9, 29)})
+    assert [episode.n_steps for episode in loaded.split_at(10)] == lengths
+
+
+def test_next_observations_may_be_rounded_to_half_precision():
+    after = (np.roll(SEEN, -1, axis=0) + at(9)[:, None]).astype(np.float16)
+    assert outline({"obs": SEEN, "next_obs": after}) == [(10, False), (20, False)]
+
+
+@pytest.mark.parametrize("name", ["trial{}", "Episode {}", "task/demo_{}_ok"])
+def test_a_group_goes_on_after_a_passing_success(name, tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for number in (1, 2):
+            file.create_group(name.format(number)).update(obs=SEEN, actions=ACTIONS, dones=at(20))
+    assert outline(tmp_path / "a.h5") == [(30, False)] * 2
+
+
+def test_rows_of_episodes_may_have_one_flag_each():
+    seen = np.arange(30.0).reshape(3, 10, 1)
+    assert outline({"obs": seen, "acs": seen, "terminated": [1, 0, 1]}) == [(10, True), (10, False), (10, True)]
+
+
 def test_episodes_of_one_step_are_not_taken_for_a_flag_that_stays_on():
     arrays, lengths = played("Blackjack-v1", 200, vector_kwargs={"autoreset_mode": "SameStep"})
     del arrays["next_obs"]

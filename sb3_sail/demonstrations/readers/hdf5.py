@@ -13,7 +13,7 @@ from sb3_sail.demonstrations.readers.options import ReadOptions, require
 from sb3_sail.demonstrations.splitting import Extent, split
 from sb3_sail.demonstrations.vocabulary import choose_keys, find_keys, natural_order
 
-_EPISODE_NAME = re.compile(r"/((demo|traj|ep|rollout)[a-z]*[-_]?)?\d+$", re.IGNORECASE)
+_EPISODE_NAME = re.compile(r"/((demo|traj|ep|rollout|trial)[a-z]*[-_ ]?\d[^/]*|\d+)$", re.IGNORECASE)
 JPEG_FRAMES = (
     "its frames are stored as JPEG, and a policy that learns from those fails on the environment's exact frames. "
     "Record with Minari's jpeg_encoding=False, or leave the camera out with observation_keys. "

@@ -32,9 +32,8 @@ def read_lerobot(folder: Path, options: ReadOptions) -> list[Episode]:
     }
     keys = {role: key for role, key in find_keys(features).items() if "observations" not in role}
     action_parts = [] if "actions" in keys else [name for name in features if name.startswith(("action.", "actions."))]
-    others = [
-        name for name in features if name not in (*keys.values(), *action_parts, "timestamp", "index", "task_index")
-    ]
+    taken = (*keys.values(), *action_parts, "timestamp", "index", "task_index")
+    others = [name for name in features if name not in taken and not name.startswith("next.")]
     seen = options.chosen([name for name in others if name.startswith("observation")] or others)
     videos = [name for name in seen if features[name]["dtype"] == "video"]
     stored = [name for name in (*seen, *keys.values(), *action_parts) if name not in videos]
@@ -60,6 +59,8 @@ def read_lerobot(folder: Path, options: ReadOptions) -> list[Episode]:
             )
         columns[name] = _read_videos(folder, info, name, columns["episode_index"], columns["frame_index"])
     arrays: dict[str, Any] = {role: columns[key] for role, key in keys.items()}
+    for role in arrays.keys() & {"dones", "terminals", "timeouts"}:  # Recording may go on after a success.
+        arrays[role] = arrays[role].ravel() * (np.diff(arrays["episode"].ravel(), append=-1) != 0)
     if action_parts:
         arrays["actions"] = np.column_stack([columns[name] for name in action_parts])
     # A feature of one number is stored without its axis.
