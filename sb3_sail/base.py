@@ -12,7 +12,7 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, PyTorchObs, Schedule
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import FloatSchedule, update_learning_rate
 from torch import Tensor, nn
 
@@ -24,6 +24,7 @@ from sb3_sail.common.migration import (
     upgrade_settings,
     without_numpy_scalars,
 )
+from sb3_sail.common.observations import require_finite
 from sb3_sail.common.randomness import RandomStream
 from sb3_sail.common.schedules import Decay
 from sb3_sail.common.soap import Soap
@@ -32,11 +33,10 @@ from sb3_sail.demonstrations import Demonstrations
 from sb3_sail.demonstrations.fitting import time_limit_of
 from sb3_sail.imitation.action_term import ActionTerm, as_drawn
 from sb3_sail.imitation.cloning import clone
-from sb3_sail.imitation.distance import EpisodeDistance
 from sb3_sail.imitation.keeper import Keeper
 from sb3_sail.imitation.policy_loss import PolicyLoss
 from sb3_sail.imitation.ratio import EncodedStates
-from sb3_sail.imitation.reference import Reference
+from sb3_sail.imitation.reference import VIEW_ARGUMENTS, Reference
 from sb3_sail.imitation.trials import Trials
 from sb3_sail.policies import SailCnnPolicy, SailMultiInputPolicy, SailPolicy, actor_parameters, has_fixed_features
 
@@ -99,6 +99,9 @@ class ImitationAlgorithm(BaseAlgorithm):
 
     def _change_arguments(self, changes: Row) -> None:
         """Apply the arguments that were given to ``load``."""
+        for name, value in (changes.get("ratio_kwargs") or {}).items():
+            if self.num_timesteps and name in VIEW_ARGUMENTS and value != self.ratio_kwargs.get(name):
+                raise ValueError(f"`ratio_kwargs` cannot change {name!r} on loading: the model has learned with it.")
         if "stats_window_size" in changes:
             self._stats_window_size, self.ep_info_buffer = changes.pop("stats_window_size"), None
         for name, value in changes.items():
@@ -112,6 +115,8 @@ class ImitationAlgorithm(BaseAlgorithm):
         require_range("average_last", self.average_last, 0, 1)
         require_count("pretrain_steps", self.pretrain_steps, 0)
         require_count("batch_size", self.batch_size)
+        if self.keep_best not in (True, False):
+            raise ValueError(f"`keep_best` must be True or False, not {self.keep_best!r}.")
         if self.max_grad_norm != np.inf:
             require_range("max_grad_norm", self.max_grad_norm, 0, exclusive=True)
         if not callable(self.learning_rate):
@@ -140,9 +145,10 @@ class ImitationAlgorithm(BaseAlgorithm):
         if isinstance(self.action_space, spaces.Box) and not has_own_optimizer:
             self.policy.optimizer = Soap(self.policy.parameters(), self.lr_schedule(1))
         self._actor = actor_parameters(self.policy)
-        self.reference = Reference(self.policy, self.ratio_input == "motion", self.ratio_kwargs, self.gamma < 1)
+        self.reference = Reference(self.policy, self.ratio_input, self.ratio_kwargs, self.gamma < 1)
         self.history = History()
         self.keeper = Keeper([*self._actor.values(), *self.policy.buffers()])
+        self._trials = Trials(self.keeper, self.reference, self.n_envs, self.judged_share, self._end_round)
         self._show_demonstrations()
 
     def _setup_policy(self) -> None:
@@ -198,8 +204,7 @@ class ImitationAlgorithm(BaseAlgorithm):
         pretraining = not self.history.started and self.pretrain_steps > 0
         if pretraining:
             self._fit_scaling()  # Before the reset, whose observations a VecNormalize must already scale rightly.
-        if reset_num_timesteps or self._last_obs is None:
-            self.__dict__.pop("_trials", None)  # The reset cuts their episodes short.
+        resets, was_stopped = reset_num_timesteps or self._last_obs is None, self.num_timesteps < self._total_timesteps
         setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         self._action_term = self._make_action_term(cached=has_fixed_features(self.policy))
         if pretraining and self._action_term is not None:
@@ -208,23 +213,18 @@ class ImitationAlgorithm(BaseAlgorithm):
             self.logger.dump(self.num_timesteps)
         self._action_term = self._make_action_term(self._caches_first_stage)
         self.history.started.fill_(True)
-        self.keeper.follow_policy()
-        if total_timesteps > 0:
+        if not self.keeper.kept.are_installed():
+            if self.keeper.steps and not self.kept_at:
+                self.history.noise_scale.fill_(1.0)  # Only the learner's noise was ever scaled.
+            self.keeper.follow_policy()
+        # A VecNormalize that was not fitted to the demonstrations must see a rollout first.
+        if total_timesteps > 0 and (self.pretrain_steps or self._vec_normalize_env is None):
             self.reference.fit_encoder(self.policy)
-            if not hasattr(self, "_trials"):
-                self._start_trials(math.ceil(total_timesteps / self.n_envs))
+        steps_each, asked = math.ceil(total_timesteps / self.n_envs), (self.keep_best, self.reward_coef > 0)
+        self._trials.prepare(time_limit_of(self.env), steps_each, resets, *asked)
+        if was_stopped:  # Its last step went unseen.
+            self._trials.abandon()
         return setup
-
-    def _start_trials(self, steps_each: int) -> None:
-        assert self.env is not None
-        distance = EpisodeDistance(self.reference, time_limit_of(self.env))
-        if self.keeper.steps and steps_each < distance.horizon:
-            # Short calls that each reset the environments would never see an episode end, so judge what they can see.
-            horizon = min([steps_each, *self.keeper.conditions[:1]])
-            distance = EpisodeDistance(self.reference, distance.time_limit, horizon)
-        n_shown = self.demonstrations.n_steps if self._needs_demonstrations else 0
-        self.keeper.judge_under(distance.horizon, n_shown, int(self.reward_coef > 0))
-        self._trials = Trials(self.keeper, distance, self.n_envs, self.judged_share, self._end_round)
 
     def _fit_scaling(self) -> None:
         if (shown := self.reference.demonstrations) is None:
@@ -279,12 +279,10 @@ class ImitationAlgorithm(BaseAlgorithm):
         with self.keeper.learner.worn():
             self.policy.reset_noise(n_envs)
 
-    def _with_trials(self, observations: PyTorchObs, drawn: Tensor) -> Tensor:
-        """Return the learner's actions, with the candidate's in the environments where that is being judged."""
-        return self._trials.act(self.policy, self._last_obs, observations, drawn) if self.keep_best else drawn
-
     def _observe(self, new_obs: Any, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
         """Call after each step of the environments."""
+        if self.reward_coef:
+            require_finite(rewards, "reward", self.num_timesteps)
         self.keeper.steps += self.n_envs
         normalizer = self._vec_normalize_env  # Its scale of rewards drifts, and rounds must be comparable.
         rewards = rewards if normalizer is None else normalizer.get_original_reward()
@@ -292,6 +290,8 @@ class ImitationAlgorithm(BaseAlgorithm):
 
     def _end_round(self) -> None:
         self.keeper.decide(self.state_coef if self.reward_coef else 1.0, self.reward_coef, self.logger)
+        if self._vec_normalize_env is not None:
+            self._trials.distance.refresh()
 
     def _average_weights(self) -> None:
         """Call after each update of the learner."""
@@ -354,9 +354,13 @@ class ImitationAlgorithm(BaseAlgorithm):
             parameters["keeper"] = self.keeper.state_dict()
         if (ratio := parameters.get("reference.ratio_model")) and not any(key.startswith("view.") for key in ratio):
             parameters["reference.ratio_model"] = self.reference.ratio_model.view.state_dict(prefix="view.") | ratio
+        if "policy" in parameters and not exact_match and self.history.started:
+            # Else its whole weights without their scaling would pass for those of one of SB3's policies.
+            parameters["policy"] = self.get_parameters()["policy"] | parameters["policy"]
         if "policy" in parameters and hasattr(self.policy, "_orig_mod"):
             parameters["policy"] = {f"_orig_mod.{name}": value for name, value in parameters["policy"].items()}
         super().set_parameters(parameters, exact_match, device)
+        self._trials.abandon()
 
     def _excluded_save_params(self) -> list[str]:
         rebuilt = ["_actor", "_action_term", "_stream", "_stream_seed", "_trials"]

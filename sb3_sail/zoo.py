@@ -7,10 +7,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import gymnasium as gym
 import yaml
 
 import sb3_sail
 from sb3_sail.defaults import PRESETS
+from sb3_sail.envs.atari import is_atari
 from sb3_sail.experiments.algorithms import CLASS_NAMES
 
 ATARI_PIPELINE = {"env_kwargs": {"frameskip": 1}, "env_wrapper": "sb3_sail.envs.atari.wrap_atari", "frame_stack": 4}
@@ -48,16 +50,24 @@ def main() -> None:
 
     peek = argparse.ArgumentParser(add_help=False)
     peek.add_argument("--algo", default="sail")
-    algo = peek.parse_known_args(command.arguments)[0].algo
+    peek.add_argument("--env", default="")
+    peek.add_argument("--env-kwargs", nargs="+")
+    peek.add_argument("--conf-file", "-conf")
+    given = peek.parse_known_args(command.arguments)[0]
+    algo = given.algo
     # The user's own flags come later, and so win.
     defaults = ["--algo", algo]
+    script = import_module(f"rl_zoo3.{command.script}")  # It registers the games.
     with TemporaryDirectory() as folder:
         if command.script == "train" and algo in CLASS_NAMES:
             path = Path(folder, f"{algo}.yml")
             path.write_text(yaml.safe_dump(settings(algo)), encoding="utf-8")
             defaults += ["--conf-file", str(path)]
+            if given.conf_file is given.env_kwargs is None and given.env in gym.registry and is_atari(given.env):
+                # Zoo does not pass its settings' `env_kwargs` on to the environment that it evaluates in.
+                defaults += ["--eval-env-kwargs", "frameskip:1"]
         sys.argv = [f"{parser.prog} {command.script}", *defaults, *command.arguments]
-        getattr(import_module(f"rl_zoo3.{command.script}"), command.script)()
+        getattr(script, command.script)()
 
 
 if __name__ == "__main__":

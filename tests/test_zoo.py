@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 from sb3_sail import Demonstrations
+from sb3_sail.envs.atari import make_atari
 from sb3_sail.experiments.algorithms import CLASS_NAMES, algorithm_class
 
 LAUNCH_EACH = """
@@ -45,3 +46,15 @@ def test_zoo_trains_reloads_and_goes_on_training(tmp_path):
     # Always pushing left drops the pole within a dozen steps.
     lengths = [int(line.split()[-1]) for line in done.stdout.splitlines() if line.startswith("Episode Length")]
     assert len(lengths) >= 4 * len(algos) and max(lengths) <= 12
+
+
+def test_zoo_trains_on_an_atari_game_with_its_evaluation_environment(tmp_path):
+    Demonstrations.record(lambda _: 2, make_atari("ALE/Pong-v5", max_num_frames_per_episode=120), 1).save(
+        tmp_path / "pong.npz"
+    )
+    settings = "demonstrations:'pong.npz' n_envs:1 pretrain_steps:1 n_steps:8 n_epochs:1"
+    command = f"train --env ALE/Pong-v5 -f logs -n 8 --hyperparams {settings}"
+    done = subprocess.run([sys.executable, "-m", "sb3_sail.zoo", *command.split()], cwd=tmp_path, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    (path,) = tmp_path.glob("logs/sail/*/ALE-Pong-v5.zip")
+    assert algorithm_class("sail").load(path).observation_space.shape == (4, 84, 84)

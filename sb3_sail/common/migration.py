@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.save_util import load_from_zip_file
 
+from sb3_sail.common.extractors import Extractor
+
 FORMAT_VERSION = 7
 # An optimizer keeps its settings as they were given, and format 6 stored NumPy's numbers as such.
 NUMPY_SCALARS: list[Any] = [np.float64().__reduce__()[0], np.dtype, *(type(np.dtype(code)) for code in "efdil")]
@@ -41,7 +43,22 @@ def upgrade_settings(settings: dict[str, Any]) -> None:
             defaults = settings.pop("_neural_head_kwargs") | pace
             if getattr(settings["head_type"], "__name__", settings["head_type"]) in ("mlp", "NeuralHead"):
                 settings["head_kwargs"] = defaults | settings["head_kwargs"]
+        _keep_extractor_ordinary(settings)
     settings["format_version"] = FORMAT_VERSION
+
+
+def _keep_extractor_ordinary(settings: dict[str, Any]) -> None:
+    """Format 6 treated this package's extractors as any other if they were subclassed, or in one of SB3's policies."""
+    extractor = settings["policy_kwargs"].get("features_extractor_class")
+    if not (isinstance(extractor, type) and issubclass(extractor, Extractor)):
+        return
+    is_subclass = not extractor.__module__.startswith("sb3_sail.")
+    is_own_policy = hasattr(settings["policy_class"], "fit_inputs")
+    if is_subclass and is_own_policy:
+        given = {name: value for name, value in settings["policy_kwargs"].items() if value is not None}
+        settings["policy_kwargs"] = {"net_arch": [128, 128], "standardize_inputs": False} | given
+    if (is_subclass or not is_own_policy) and settings.get("ratio_input") != "motion":
+        settings["ratio_input"] = "all"
 
 
 def upgrade_parameters(path_or_dict: Any, device: Any) -> dict[str, Any]:

@@ -32,9 +32,13 @@ class Weights:
             mine.copy_(value)
 
     @th.no_grad()
-    def blend(self, values: Sequence[Tensor], share: float, with_buffers: bool = False) -> None:
+    def blend(
+        self, values: Sequence[Tensor], share: float, with_buffers: bool = False, spared: Tensor | None = None
+    ) -> None:
         """Move the parameters this share of the way to the values. Buffers go all the way, if at all."""
         for place, mine, value in zip(self._places, self.values, values, strict=True):
+            if place is spared:
+                continue
             if isinstance(place, nn.Parameter):
                 mine.lerp_(value, share)
             elif with_buffers:

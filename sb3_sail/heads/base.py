@@ -106,9 +106,9 @@ class Head(nn.Module, ABC):
         query = self._gamma * self._centered_mean(self._before, self._reward * self._continues)
         return self.solver.gradient(query, self._reward, self._scores)
 
-    def without_baseline(self, weights: Tensor, n_steps: int | None = None) -> Tensor:
-        """Return the window's last ``n_steps`` weights, or its newest batch's, less what the state before predicts."""
-        return backward_td.subtract_baseline(weights, self._before)[-(n_steps or len(self._scores)) :]
+    def without_baseline(self, weights: Tensor, n_steps: int) -> Tensor:
+        """Return the window's last ``n_steps`` weights, less what the state before predicts."""
+        return backward_td.subtract_baseline(weights, self._before)[-n_steps:]
 
     def _centered_mean(self, features: Tensor, weights: Tensor) -> Tensor:
         sums = in_blocks(lambda part, block: part[None] @ (block - self._center), weights, features)

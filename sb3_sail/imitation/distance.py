@@ -55,13 +55,18 @@ class EpisodeDistance:
         nearest = (means - track.states.mean(0)).norm(dim=1).argsort()[:N_COMPARED]
         return min(transport_cost(track, others[index]) for index in nearest)
 
+    def refresh(self) -> None:
+        """Encode the demonstrations again, for a normaliser whose statistics have moved."""
+        self.__dict__.pop("_demonstrated", None)
+
     @cached_property
     def _demonstrated(self) -> tuple[list[Track], Tensor]:
+        assert self._reference.demonstrations is not None
         tracks = []
         for episode in self._reference.episodes():
             steps = episode[: self.horizon]
-            encoded, terminal = self._reference.encode(np.append(steps[: -1 : self.stride], steps[-1]))
-            tracks.append(self._track(encoded, len(steps), bool(terminal[-1])))
+            encoded = self._reference.encode(np.append(steps[: -1 : self.stride], steps[-1])).encoded
+            tracks.append(self._track(encoded, len(steps), bool(self._reference.demonstrations.terminals[steps[-1]])))
         return tracks, th.stack([track.states.mean(0) for track in tracks])
 
     def _track(self, encoded: Tensor, length: int, terminated: bool) -> Track:

@@ -28,26 +28,27 @@ class StateEncoder(nn.Module):
     Images, and the inputs of an ``Extractor``, go through a frozen copy of the policy's features extractor. Being
     fixed, the encodings can be kept from batch to batch, and the policy cannot raise the ratio by changing features.
 
-    :param with_motion: Whether an encoding begins with the frames' ``motion``, and the ratio model sees that alone.
+    :param ratio_input: As ``SAIL``'s. With ``"motion"``, an encoding begins with that.
     """
 
     fitted: Tensor
 
-    def __init__(self, policy: ActorCriticPolicy, with_motion: bool = False) -> None:
+    def __init__(self, policy: ActorCriticPolicy, ratio_input: str = "features") -> None:
         super().__init__()
         self.space, self.normalize_images = policy.observation_space, policy.normalize_images
-        self.with_motion = with_motion
-        if with_motion:
+        self.with_motion = ratio_input == "motion"
+        if self.with_motion:
             require_frame_stack(self.space)
         extractor = policy.pi_features_extractor
         self.extractor = None
         if has_images(self.space) or isinstance(extractor, Extractor):
             self.extractor = deepcopy(_policy_features(policy)).requires_grad_(False).eval()
         # Fixed features are used as their extractor scaled them, so the policy's can serve as encodings.
-        self.is_policys_own = has_fixed_features(policy) and not with_motion
+        self.is_policys_own = has_fixed_features(policy) and ratio_input == "features"
         self.n_features = self._flatten(example(self.space, policy.device)).shape[1]
-        own_choice = extractor.n_ratio_features if isinstance(extractor, Extractor) else self.n_features
-        self.n_ratio_inputs = N_MOTION_FEATURES if with_motion else own_choice
+        self.n_ratio_inputs = N_MOTION_FEATURES if self.with_motion else self.n_features
+        if isinstance(extractor, Extractor) and ratio_input == "features":
+            self.n_ratio_inputs = extractor.n_ratio_features
         # Scaling up a network's nearly dead unit would only add noise. Observations may be in any units.
         self.standardizer = Standardizer((self.n_features,), min_spread=0.0 if self.extractor is None else 1e-2)
         self.register_buffer("fitted", th.tensor(False))

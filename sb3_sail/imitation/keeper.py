@@ -14,16 +14,7 @@ from sb3_sail.common.weights import Weights
 Record = list[tuple[float, float]]
 
 WEIGHTS = ("learner", "average", "candidate", "kept", "clone")
-FIELDS = (
-    "steps",
-    "averaged_at",
-    "candidate_at",
-    "kept_at",
-    "judged_steps",
-    "round_steps",
-    "doubts_clone",
-    "conditions",
-)
+FIELDS = "steps averaged_at candidate_at kept_at judged_steps round_steps doubts_clone conditions short_calls".split()  # noqa: SIM905
 RECORDS = ("candidate", "recent", "best", "clone")
 # A few episodes say little. Successive candidates are alike, so they share a record unless their own ones disagree.
 SHARED_ROUNDS = 3
@@ -65,22 +56,22 @@ class Keeper:
         self.steps = self.judged_steps = self.round_steps = 0  # In the model's life, those judged, and in this round.
         self.averaged_at = self.candidate_at = self.kept_at = 0  # The clone is of step 0.
         self.doubts_clone = False
+        self.short_calls = 0  # Calls of `learn` in a row that reset the environments, and were shorter than an episode.
         self.conditions: tuple[int, ...] = ()
         self.records: dict[str, Record] = {name: [] for name in RECORDS}
         self._places = places
 
     def follow_policy(self) -> None:
-        """Start again from the policy's weights if they are not the kept ones: it was cloned, or the user set them."""
-        if not self.kept.are_installed():
-            for name in WEIGHTS:
-                getattr(self, name).assign(self._places)
-            self.records, self.kept_at = {name: [] for name in RECORDS}, 0
+        """Start again from the policy's weights. They were cloned, or the user set them."""
+        for name in WEIGHTS:
+            getattr(self, name).assign(self._places)
+        self.kept_at, self.conditions = 0, ()
 
-    def judge_under(self, *conditions: int) -> None:
+    def judge_under(self, conditions: tuple[int, ...], judged_share: float) -> None:
         """Records hold only under the same conditions. Under new ones, the kept policy is the one to beat."""
-        if conditions != self.conditions:
-            self.clone.assign(self.kept.values)
-            self.records, self.conditions = {name: [] for name in RECORDS}, conditions
+        self.clone.assign(self.kept.values)
+        self.records, self.conditions = {name: [] for name in RECORDS}, conditions
+        self.judged_steps = int(judged_share * self.steps)
 
     def update_average(self, last_share: float) -> None:
         """Count the learner in. The average lags as far as a plain mean over this last share of all steps would."""

@@ -35,9 +35,9 @@ class Reference:
 
     saved = ("encoder", "ratio_model", "ratio_model.optimizer")
 
-    def __init__(self, policy: ActorCriticPolicy, with_motion: bool, ratio_kwargs: dict[str, Any], absorbing: bool):
+    def __init__(self, policy: ActorCriticPolicy, ratio_input: str, ratio_kwargs: dict[str, Any], absorbing: bool):
         self._space, self._device, self._absorbing = policy.observation_space, policy.device, absorbing
-        self.encoder = StateEncoder(policy, with_motion).to(self._device)
+        self.encoder = StateEncoder(policy, ratio_input).to(self._device)
         model_kwargs = {name: value for name, value in ratio_kwargs.items() if name not in VIEW_ARGUMENTS}
         view_kwargs = {name: value for name, value in ratio_kwargs.items() if name in VIEW_ARGUMENTS}
         if view_kwargs.get("inputs") is not None:

@@ -1,6 +1,7 @@
 """Lending environments to the keeper's candidate, which plays whole episodes there without noise."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,10 +15,15 @@ from torch import Tensor
 from sb3_sail.common.observations import map_observations, take
 from sb3_sail.imitation.distance import EpisodeDistance
 from sb3_sail.imitation.keeper import Keeper
+from sb3_sail.imitation.reference import Reference
 
 # A round has at least so many episodes. It takes more while it has cost less than a few steps, or a share of all.
 MIN_EPISODES, MAX_EPISODES = 4, 64
 CHEAP_STEPS, CHEAP_SHARE = 500, 0.015
+# Short calls that each reset the environments never see an episode end. After so many, they judge what they can see.
+SHORT_CALLS = 3
+# Of a run with so many steps, a user expects more than the clone.
+LONG_RUN = 50_000
 
 
 @dataclass
@@ -34,21 +40,56 @@ class Trials:
     :param on_round_end: Called when the record is complete.
     """
 
+    distance: EpisodeDistance
+
     def __init__(
-        self, keeper: Keeper, distance: EpisodeDistance, n_envs: int, share: float, on_round_end: Callable[[], None]
+        self, keeper: Keeper, reference: Reference, n_envs: int, share: float, on_round_end: Callable[[], None]
     ):
-        self._keeper, self._distance, self._on_round_end = keeper, distance, on_round_end
-        self._share = share
+        self._keeper, self._reference, self._share, self._on_round_end = keeper, reference, share, on_round_end
         self._episodes: dict[int, _Episode] = {}
         self._ages = np.zeros(n_envs, dtype=int)  # Of each environment's present episode.
-        self._may_be_endless = distance.time_limit is None
+        self._has_seen_an_end = self._is_on = False
         self.lent = np.zeros(n_envs, dtype=bool)
+
+    def prepare(self, time_limit: int | None, steps_each: int, resets: bool, is_on: bool, with_reward: bool) -> None:
+        """Get ready for a call of ``learn`` that gives each environment so many steps, and may reset them first."""
+        keeper, shown, n_envs = self._keeper, self._reference.demonstrations, len(self.lent)
+        self.distance, self._is_on = EpisodeDistance(self._reference, time_limit), is_on
+        horizon = self.distance.horizon
+        if is_on and not keeper.steps and LONG_RUN / n_envs <= steps_each < 2 * horizon:
+            warnings.warn(
+                f"Each of the {n_envs:,} environments gets {steps_each:,} steps, and judging the clone and then a "
+                f"candidate can take {2 * horizon:,}. The run may hand back the clone: use fewer environments or more "
+                "steps.",
+                stacklevel=5,
+            )
+        if steps_each:
+            keeper.short_calls = keeper.short_calls + 1 if resets and steps_each < horizon else 0
+        if keeper.short_calls >= SHORT_CALLS:
+            horizon = min([steps_each or horizon, *keeper.conditions[:1]])
+            self.distance = EpisodeDistance(self._reference, time_limit, horizon)
+
+        conditions = (horizon, 0 if shown is None else shown.n_steps, int(with_reward), int(is_on))
+        if resets or conditions != keeper.conditions:
+            if conditions != keeper.conditions:
+                keeper.judge_under(conditions, self._share)
+            self._ages *= not resets
+            self.abandon()
+
+    def abandon(self) -> None:
+        """Give up the episodes under way. Their round ends if it has enough others."""
+        self._episodes, self.lent[:] = {}, False
+        if self._is_on and self._n_begun and not self._needs_episodes():
+            self._on_round_end()
 
     @th.no_grad()
     def act(self, policy: ActorCriticPolicy, observations: Any, tensors: PyTorchObs, drawn: Tensor) -> Tensor:
         """Borrow environments whose episodes begin, and put the candidate's actions in the place of the drawn ones."""
+        if not (self._is_on and (self._reference.encoder.fitted or self._reference.demonstrations is None)):
+            return drawn
         # Where no episode has ever ended, waiting for a new one may be in vain.
-        begins = self._ages % self._distance.horizon == 0 if self._may_be_endless else self._ages == 0
+        may_be_endless = self.distance.time_limit is None and not self._has_seen_an_end
+        begins = self._ages % self.distance.horizon == 0 if may_be_endless else self._ages == 0
         for env in np.flatnonzero(begins & ~self.lent).tolist():
             if not self._has_room():
                 break
@@ -79,7 +120,7 @@ class Trials:
     def observe(self, observations: Any, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
         """After a step, note where it led, and judge the episodes that ended."""
         self._ages = np.where(dones, 0, self._ages + 1)
-        self._may_be_endless &= not dones.any()
+        self._has_seen_an_end |= bool(dones.any())
         self._keeper.judged_steps += len(self._episodes)
         self._keeper.round_steps += len(self._episodes)
         for env, episode in list(self._episodes.items()):
@@ -87,14 +128,14 @@ class Trials:
             episode.total_reward += float(rewards[env])
             if dones[env]:
                 episode.observations.append(infos[env].get("terminal_observation", episode.observations[-1]))
-            elif episode.length % self._distance.stride == 0:
+            elif episode.length % self.distance.stride == 0:
                 episode.observations.append(_copy(observations, env))
-            if dones[env] or episode.length == self._distance.horizon:
+            if dones[env] or episode.length == self.distance.horizon:
                 self._finish(env, terminated=bool(dones[env]) and not infos[env].get("TimeLimit.truncated", False))
 
     def _finish(self, env: int, terminated: bool) -> None:
         episode, self.lent[env] = self._episodes.pop(env), False
-        distance = self._distance(map_observations(_stack, *episode.observations), episode.length, terminated)
+        distance = self.distance(map_observations(_stack, *episode.observations), episode.length, terminated)
         self._keeper.records["candidate"].append((distance, episode.total_reward))
         if not self._episodes and not self._needs_episodes():
             self._on_round_end()

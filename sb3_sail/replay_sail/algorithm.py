@@ -258,7 +258,7 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         observations = to_tensors(self._last_obs, self.observation_space, self.device)
         with th.no_grad(), self.keeper.learner.worn():
             drawn = self.policy.get_distribution(observations).sample()
-        actions = for_environment(self._with_trials(observations, drawn), self.policy)
+        actions = for_environment(self._trials.act(self.policy, self._last_obs, observations, drawn), self.policy)
         if not isinstance(self.action_space, spaces.Box):
             return actions, actions
         low, high = self.action_space.low, self.action_space.high
@@ -283,8 +283,6 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         ]
         for observations in (new_obs, *ends):
             require_finite(observations, "observation", self.num_timesteps)
-        if self.reward_coef:
-            require_finite(reward, "reward", self.num_timesteps)
         self._observe(new_obs, reward, dones, infos)
         wrapper, self._vec_normalize_env = self._vec_normalize_env, self._normalizer
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)

@@ -71,8 +71,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     :param surrogate: ``"least-squares"``, a natural-gradient step on all those batches, or PPO's ``"clipped"``
         loss on the newest
     :param anchor_decay: As AdamW's weight decay, but towards the clone's weights
-    :param ratio_input: What demonstrated and visited states are told apart by: their ``"features"``, or for a stack of
-        grey frames its ``"motion"``, which leaves out what stands still, such as a score
+    :param ratio_input: What demonstrated and visited states are told apart by: the ``"features"`` that an
+        ``Extractor`` chooses, ``"all"`` of them, or for a stack of grey frames its ``"motion"``
     :param freeze_convolutions: Whether only cloning trains an ``Extractor``'s first stage. Epochs then cost far less
     :param random_steps: Steps of random actions, in every second batch at the start. The policy then avoids the
         states that they reach more often than the demonstrator does, and can outdo it
@@ -213,7 +213,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
             require_range("target_kl", self.target_kl, 0, exclusive=True)
         require_range("anchor_decay", self.anchor_decay, 0)
         require_choice("surrogate", self.surrogate, SURROGATES)
-        require_choice("ratio_input", self.ratio_input, ("features", "motion"))
+        require_choice("ratio_input", self.ratio_input, ("features", "all", "motion"))
         if not (isinstance(self.head_type, type) and issubclass(self.head_type, Head)):
             require_choice("head", self.head_type, HEADS)
         require_arguments("head_kwargs", self.head_kwargs, self._head_class)
@@ -224,7 +224,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
 
     def _setup_policy(self) -> None:
         # Also after `load`, which may bring another number of environments.
-        if self.env is not None and self.n_steps == self._default_n_steps:
+        if self.n_steps == self._default_n_steps:
             self.n_steps = self._default_n_steps = math.ceil(self.rollout_size / self.n_envs)
         super()._setup_policy()
 
@@ -304,8 +304,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
                 return False
 
             self._update_info_buffer(infos, dones)
-            self._observe(new_obs, rewards, dones, infos)
             self._notes.note(n_steps, new_obs, dones, infos, self.num_timesteps)
+            self._observe(new_obs, rewards, dones, infos)
             rollout_buffer.add(self._last_obs, actions, rewards, self._last_episode_starts, values, log_probs)  # type: ignore[arg-type]
             self._last_obs, self._last_episode_starts = new_obs, dones  # type: ignore[assignment]
 
@@ -324,7 +324,9 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         """Return an action for each environment, and its log-likelihood."""
         if self._is_random_batch:  # No policy learns from these, so they need no likelihood.
             drawn = as_drawn(np.array([self.action_space.sample() for _ in range(self.n_envs)]), self.policy)
-            return self._with_trials(observations, drawn), th.zeros(self.n_envs, device=self.device)
+            return self._trials.act(self.policy, self._last_obs, observations, drawn), th.zeros(
+                self.n_envs, device=self.device
+            )
         if self._caches_first_stage:
             observations = self.policy.first_stage(observations)  # type: ignore[operator]
             self._first_stages.append(observations)
@@ -332,7 +334,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
             distribution = self.policy.get_distribution(observations)
             drawn = distribution.sample()
             log_probs = distribution.log_prob(drawn)
-        return self._with_trials(observations, drawn), log_probs
+        return self._trials.act(self.policy, self._last_obs, observations, drawn), log_probs
 
     def train(self) -> None:
         """One iteration on the rollout just collected."""
@@ -357,7 +359,6 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
 
     def _read_rollout(self) -> Rollout:
         rewards = self.rollout_buffer.rewards if self.reward_coef else np.zeros_like(self.rollout_buffer.rewards)
-        require_finite(rewards, "reward", self.num_timesteps)
         rollout = self._notes.read(self.rollout_buffer, self._last_obs, rewards)
         self.reference.fit_encoder(self.policy, rollout.observations)
         return rollout
@@ -419,7 +420,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
             loss.descend(optimizer, terms)
             if self.anchor_decay:
                 share = min(1.0, self.anchor_decay * optimizer.param_groups[0]["lr"])
-                self.keeper.learner.blend(self.keeper.clone.values, share)
+                self.keeper.learner.blend(self.keeper.clone.values, share, spared=self._actor.get("log_std"))
         return True
 
     def state_distribution_gradient(self, observations: np.ndarray | dict[str, np.ndarray]) -> dict[str, Tensor]:

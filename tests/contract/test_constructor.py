@@ -170,6 +170,11 @@ def test_anchor_decay_undoes_its_share_of_a_step():
     assert step(1000).norm() == 0
 
 
+def test_anchor_decay_spares_the_noise():
+    model = quick(SAIL, anchor_decay=1e12, learning_rate=1e-9, noise_scale=3).learn(STEPS)
+    assert model.policy.log_std.exp().tolist() == pytest.approx([3 * 0.4] * 2)
+
+
 def test_the_gradient_is_clipped(algorithm):
     sgd = {"optimizer_class": th.optim.SGD}
     model = quick(algorithm, learning_rate=1.0, max_grad_norm=1e-4, noise_scale=1.0, policy_kwargs=sgd).learn(0)

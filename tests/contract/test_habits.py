@@ -56,12 +56,18 @@ def test_bounds_far_wider_than_the_demonstrated_actions_do_not_matter(algorithm)
         {"head_kwargs": {"net_arch": [3]}},
         {"head_kwargs": {"solver": "td"}},
         {"ratio_kwargs": {"net_arch": [3]}},
+        {"ratio_kwargs": {"steadiness": 0}},
+        {"keep_best": None},
     ],
     ids=str,
 )
 def test_load_refuses_by_name_what_it_cannot_apply(arguments):
     with pytest.raises(ValueError, match=f"`{next(iter(arguments))}`"):
-        SAIL.load(saved(quick(SAIL)), **arguments)
+        SAIL.load(saved(quick(SAIL).learn(32)), **arguments)
+
+
+def test_load_applies_a_rollout_size_without_an_environment():
+    assert SAIL.load(saved(quick(SAIL)), rollout_size=512).n_steps == 512
 
 
 def test_load_applies_the_heads_and_the_ratio_models_arguments():
@@ -84,6 +90,7 @@ def test_setting_one_tensor_leaves_the_scaling_and_an_exact_match_needs_it(algor
     model = quick(algorithm).learn(0)
     expected = {name: value.clone() for name, value in model.policy.state_dict().items()} | {"log_std": th.ones(2)}
     model.set_parameters({"policy": {"log_std": th.ones(2)}}, exact_match=False)
+    model.set_parameters({"policy": dict(model.policy.named_parameters())}, exact_match=False)
     th.testing.assert_close(dict(model.policy.state_dict()), expected)
     parameters = model.get_parameters()
     del parameters["policy"]["standardizer.parts.0.mean"]

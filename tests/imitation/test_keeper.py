@@ -124,11 +124,11 @@ def test_an_environment_whose_episodes_never_end_is_judged_too():
 
 
 @pytest.mark.parametrize("algorithm", [SAIL, ReplaySAIL])
-def test_ten_calls_equal_one(algorithm, short_warm_up):
+def test_ten_calls_equal_one(algorithm, short_warm_up, monkeypatch):
+    monkeypatch.setattr(algorithm, "judged_share", 0.35)
     defaults = {"average_last": None, "action_coef": 100, "pretrain_steps": 0, **seldom(algorithm)}
     defaults["learning_rate"] = Decay(3e-3, half_life=2000, warm_up=500)
     once, in_parts = (reacher(algorithm, **defaults) for _ in range(2))
-    once.judged_share = in_parts.judged_share = 0.35
     once.learn(10 * 384)
     for _ in range(10):
         in_parts.learn(384, reset_num_timesteps=False)
@@ -138,9 +138,43 @@ def test_ten_calls_equal_one(algorithm, short_warm_up):
 
 def test_calls_that_each_reset_and_are_shorter_than_an_episode_still_beat_the_clone():
     model = reacher(SAIL, n_envs=16, n_steps=12, batch_size=96, action_coef=100, pretrain_steps=0)
-    for _ in range(32):
+    for _ in range(36):
         model.learn(16 * 12)
     assert model.kept_at > 0
+
+
+def test_a_long_run_spread_over_too_many_environments_says_so_at_the_start():
+    with pytest.warns(UserWarning, match="1,024 environments gets 98 steps.*can take 120"):
+        reacher(SAIL, n_envs=1024).learn(100_000, lambda *_: False)
+
+
+def test_a_round_that_a_reset_cuts_short_ends_on_the_episodes_that_it_has():
+    model = reacher(SAIL, **seldom(SAIL)).learn(384)
+    model.keeper.round_steps = 10_000
+    assert len(model.keeper.records["candidate"]) >= 4 and not model.keeper.records["clone"]
+    assert len(model.learn(0).keeper.records["clone"]) >= 4
+
+
+def test_one_short_call_after_loading_keeps_the_records():
+    model = reacher(SAIL, **seldom(SAIL)).learn(1536)
+    loaded = reloaded(model, env=model.env, demonstrations=model.demonstrations).learn(20, reset_num_timesteps=False)
+    assert loaded.keeper.records["clone"] == model.keeper.records["clone"] != []
+
+
+def test_turning_judging_on_makes_the_present_policy_the_one_to_beat():
+    model = reacher(SAIL, keep_best=False).learn(128)
+    loaded = reloaded(model, env=model.env, demonstrations=model.demonstrations, keep_best=True).learn(0)
+    assert loaded.keeper.clone.are_installed() and not model.keeper.clone.are_installed()
+
+
+def test_weights_set_in_the_middle_of_a_round_are_judged_afresh_and_keep_their_noise():
+    model = reacher(SAIL, noise_scale=3, learning_rate=1e-9, **seldom(SAIL))
+    model.learn(10_000, lambda *_: not model.keeper.candidate_at)
+    model.policy.action_net.bias.data += 0.1
+    model.learn(1536, reset_num_timesteps=False)
+    assert model.keeper.records["clone"] and model.keeper.clone.are_installed()
+    with model.keeper.learner.worn():
+        assert model.policy.log_std.exp().tolist() == pytest.approx([0.6, 0.6])
 
 
 def test_a_loaded_model_has_the_learner_the_average_and_the_records(algorithm):

@@ -92,9 +92,10 @@ def test_a_fall_costs_the_share_of_the_episode_that_it_forfeits():
     assert distance(np.ones((31, 3)), 30, True) == pytest.approx(0.7 * FARTHEST, abs=1e-3)
 
 
-def test_on_a_goal_task_every_success_is_nearer_than_every_near_miss():
+@pytest.mark.parametrize("gamma", [0.99, 1.0])
+def test_on_a_goal_task_every_success_is_nearer_than_every_near_miss(gamma):
     shown = Demonstrations.record(gantry.expert, "Gantry-v0", 8, seed=0)
-    model = quick(SAIL, gym.make("Gantry-v0"), "MultiInputPolicy", demonstrations=shown).learn(1)
+    model = quick(SAIL, gym.make("Gantry-v0"), "MultiInputPolicy", demonstrations=shown, gamma=gamma).learn(1)
 
     def distances(policy):
         episodes = Demonstrations.record(policy, "Gantry-v0", 10, seed=100)

@@ -28,6 +28,10 @@ def frames():
     return Noise(spaces.Box(0, 255, (2, 36, 36), np.uint8), spaces.Discrete(3))
 
 
+class OwnSprites(SpriteFeatures):
+    pass
+
+
 def on(extractor, **arguments):
     network = {"features_extractor_class": extractor, "features_extractor_kwargs": arguments, "net_arch": [4]}
     return {"policy": "CnnPolicy", "policy_kwargs": network}
@@ -42,6 +46,7 @@ MODELS = {
         on(SmallCNN, features_dim=8) | SMALL_HEAD | {"ratio_input": "motion", "freeze_convolutions": True},
     ),
     "sail-sprites": (SAIL, frames, on(SpriteFeatures) | {"head_kwargs": {"net_arch": [2]}}),
+    "sail-sprites-subclass": (SAIL, frames, on(OwnSprites) | {"head_kwargs": {"net_arch": [2]}}),
     "sail-ball": (SAIL, Catch, on(SpriteFeatures) | {"head_kwargs": {"net_arch": [2]}}),
     "replay-sail": (ReplaySAIL, pendulum, {"gradient_steps": 2}),
     "replay-sail-small-cnn": (ReplaySAIL, frames, on(SmallCNN, features_dim=8)),
