@@ -100,7 +100,11 @@ def autoreset_rows(observations: Any, after: Any, rewards: np.ndarray | None, fl
         and (before > _FAR / 2 * since).all()
         and before.sum() > _FAR * since.sum()
     )
-    return follows if leaps or returns else never
+    # Or some column, such as a goal or a dealer's card, changes after such rows and nowhere else.
+    early = np.arange(min(len(flags) - 1, 4 * _ROWS_SAMPLED))
+    moves = _gaps(observations, early, early + 1) > 0
+    redrawn = ((moves.sum(axis=0) > 1) & ~moves[~follows[early]].any(axis=0)).any()
+    return follows if leaps or returns or redrawn else never
 
 
 def resets_after(observations: Any, rows: np.ndarray) -> bool:
@@ -115,16 +119,26 @@ def find_jumps(observations: Any, after: Any) -> np.ndarray:
     def compare(before: np.ndarray, after: np.ndarray) -> None:
         if before.dtype.kind not in "biuf" or after.dtype.kind not in "biuf":
             return  # Refused later, with the other checks.
-        rtol = 1e-3 if np.float16 in (before.dtype, after.dtype) else 1e-5
+        samples = [np.nan_to_num(array[_spread(array)], posinf=0, neginf=0) for array in (before, after)]
+        rounding = max(map(_rounding, samples), key=lambda info: info.eps)
+        # Text and arithmetic lose digits too, so a sliver of each column's range is allowed, whatever its units.
+        atol = 1e-5 * np.ptp(samples[0].astype(float), axis=0) + rounding.smallest_subnormal
         for start in range(0, len(jumps) - 1, _ROWS_COMPARED_AT_ONCE):
             rows = slice(start, min(start + _ROWS_COMPARED_AT_ONCE, len(jumps) - 1))
             pair = before[1:][rows], after[rows]
-            same = np.isclose(*pair, rtol=rtol, atol=1e-6) if before.dtype.kind == "f" else np.equal(*pair)
+            same = np.isclose(*pair, float(rounding.eps), atol) if before.dtype.kind == "f" else np.equal(*pair)
             same |= ~np.isfinite(pair[0]) | ~np.isfinite(pair[1])  # Refused later, at its place in its episode.
             jumps[rows] |= ~same.reshape(len(same), -1).all(axis=1)
 
     map_arrays(compare, observations, after)
     return jumps
+
+
+def _rounding(sample: np.ndarray) -> np.finfo:
+    """Of the type that the values have been through: doubles are often widened singles."""
+    with np.errstate(over="ignore"):
+        is_single = (sample.astype(np.float32) == sample).all()
+    return np.finfo(np.float16 if sample.dtype == np.float16 else np.float32 if is_single else np.float64)
 
 
 def _flagged_ends(observations: Any, flags: np.ndarray, known: np.ndarray, all_are_known: bool) -> np.ndarray:
@@ -135,7 +149,7 @@ def _flagged_ends(observations: Any, flags: np.ndarray, known: np.ndarray, all_a
         return known
     ends = flags & ~np.roll(flags, -1)
     rows = np.flatnonzero(ends[:-1])
-    ends[rows] = ~_goes_on(observations, rows)  # Such a flag has only left the goal.
+    ends[rows] = ~goes_on(observations, rows)  # Such a flag has only left the goal.
     return ends
 
 
@@ -151,12 +165,12 @@ def _stays_on(observations: Any, flags: np.ndarray, known: np.ndarray) -> bool:
     return bool(
         reaches_an_end
         or never_alone
-        or _goes_on(observations, inner[:_ROWS_SAMPLED]).mean() > 0.5
+        or goes_on(observations, inner[:_ROWS_SAMPLED]).mean() > 0.5
         or _FAR * _distance(observations, inner, inner + 1) < _distance(observations, inner + 1, inner * 0)
     )
 
 
-def _goes_on(observations: Any, rows: np.ndarray) -> np.ndarray:
+def goes_on(observations: Any, rows: np.ndarray) -> np.ndarray:
     """Whether clearly no reset follows each row. That shows only where steps are small."""
     spread = _spread(observations)
     are_small = 0 < _FAR * _distance(observations, spread, spread + 1) < _distance(observations, spread, spread[::-1])

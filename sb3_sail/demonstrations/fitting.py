@@ -15,6 +15,12 @@ from sb3_sail.demonstrations.frames import Frames
 from sb3_sail.demonstrations.matching import match_keys
 from sb3_sail.demonstrations.wrappers import peel, stages_of, to_raw_layout
 
+# Stacked frames and environments side by side have this shape too, so it is not taken for episodes.
+_BLOCK = (
+    "If the array is (episodes, steps, ...), each episode was read as one step: "
+    "give [{'observations': rows} for rows in array], or add 'lengths' to the file. "
+)
+
 
 class FittedDemonstrations:
     """
@@ -97,7 +103,8 @@ def _fit_frames(seen: list[tuple[Any, str]], env: VecEnv, space: spaces.Space, k
         rows = given if key is None else given[key]
         raw = rows if space.shape is None else to_raw_layout(rows, space.shape, stages)
         if raw is None:
-            raise _mismatch(name, rows.shape[1:], space.shape, env, WRONG_ENVIRONMENT)
+            is_block = rows.ndim > 1 and rows.shape[2:] == space.shape
+            raise _mismatch(name, rows.shape[1:], space.shape, env, _BLOCK * is_block + WRONG_ENVIRONMENT)
         episodes.append(conform(raw, space, name, place))
     return Frames(episodes, np.dtype(space.dtype), stages)
 

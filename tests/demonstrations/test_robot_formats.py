@@ -75,6 +75,25 @@ def test_a_simulators_state_is_no_observation(name, tmp_path):
         Demonstrations.load(tmp_path / "a.h5")
 
 
+@pytest.mark.parametrize("suffix", ["npz", "h5"])
+def test_a_block_of_states_is_refused_with_remedies_that_work(suffix, tmp_path):
+    block, space = np.arange(60.0).reshape(3, 10, 2), spaces.Box(0, 99, (2,))
+
+    def load(**arrays):
+        if suffix == "npz":
+            np.savez(tmp_path / "a.npz", **arrays)
+        else:
+            with h5py.File(tmp_path / "a.h5", "w") as file:
+                file.update(arrays)
+        return Demonstrations.load(tmp_path / f"a.{suffix}")
+
+    with pytest.raises(DemonstrationError, match=r"\(episodes, steps, ...\), each episode was read as one step"):
+        shown(load(obs=block), space)
+    np.testing.assert_array_equal(shown(load(obs=block, lengths=[10] * 3), space), block.reshape(30, 2))
+    listed = Demonstrations.load([{"observations": rows} for rows in block])
+    np.testing.assert_array_equal([episode.observations for episode in listed], block)
+
+
 @pytest.mark.parametrize("kind", ["storage", "link", "virtual"])
 def test_hdf5_reads_no_other_file(kind, tmp_path):
     other = str(tmp_path / "other.h5")

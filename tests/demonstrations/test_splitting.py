@@ -131,12 +131,55 @@ def test_next_observations_may_be_rounded_to_half_precision():
     assert outline({"obs": SEEN, "next_obs": after}) == [(10, False), (20, False)]
 
 
-@pytest.mark.parametrize("name", ["trial{}", "Episode {}", "task/demo_{}_ok"])
+@pytest.mark.parametrize("name", ["trial{}", "Episode {}", "task/demo_{}_ok", "run_{}"])
 def test_a_group_goes_on_after_a_passing_success(name, tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         for number in (1, 2):
             file.create_group(name.format(number)).update(obs=SEEN, actions=ACTIONS, dones=at(20))
     assert outline(tmp_path / "a.h5") == [(30, False)] * 2
+
+
+@pytest.mark.parametrize(("period", "expected"), [(60, [(60, False)]), (30, [(30, True), (30, False)])])
+def test_a_group_of_any_name_is_split_only_at_a_reset(period, expected, tmp_path):
+    rows = np.arange(60)
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for name in ("left", "right"):
+            file.create_group(name).update(obs=rows % period / 10, actions=rows, dones=rows == 29)
+    assert outline(tmp_path / "a.h5") == expected * 2
+
+
+@pytest.mark.parametrize("names", [["demo_0"], ["data/run_0", "data/run_1"], ["clip9", "clip10"]])
+@pytest.mark.parametrize("stray", ["stats", "data/scale_v2"])
+def test_a_stray_group_is_no_episode(names, stray, tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_group(stray).update(obs=SEEN[:2], actions=ACTIONS[:2])
+        for name in names:
+            file.create_group(name).update(obs=SEEN, actions=ACTIONS)
+    with pytest.warns(UserWarning, match=stray):
+        assert outline(tmp_path / "a.h5") == [(30, False)] * len(names)
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e-7, 0), (1, 1e6), (1e9, 0)])
+@pytest.mark.parametrize("types", ["ff", "dd", "fd", "df"])
+@pytest.mark.parametrize("widened", [False, True])
+def test_a_reset_shows_in_any_units_and_rounding_is_none(scale, offset, types, widened):
+    pair = SEEN, np.roll(SEEN, -1, axis=0) + at(9)[:, None] / 4
+    seen, after = ((part * scale + offset).astype(kind) for part, kind in zip(pair, types, strict=True))
+    if widened:
+        seen, after = seen.astype(float), after.astype(float)
+    assert outline({"obs": seen, "next_obs": after}) == [(10, False), (20, False)]
+
+
+def test_next_observations_may_be_printed_with_fewer_digits():
+    assert outline({"obs": SEEN, "next_obs": np.roll(SEEN, -1, axis=0).round(6)}) == [(30, False)]
+
+
+@pytest.mark.parametrize(("n_steps", "mode"), [(20, "NextStep"), (400, "NextStep"), (400, "SameStep")])
+def test_the_autoreset_row_shows_in_a_column_that_only_resets_change(n_steps, mode):
+    arrays, lengths = played("Blackjack-v1", n_steps, vector_kwargs={"autoreset_mode": mode})
+    del arrays["next_obs"]
+    lengths[1:] -= mode == "NextStep"
+    assert outline(arrays) == [(length, True) for length in lengths]
 
 
 def test_rows_of_episodes_may_have_one_flag_each():

@@ -1,6 +1,8 @@
 """HDF5 files: one row per step (D4RL, d3rlpy 1), a group for each episode (robomimic and its kin), or d3rlpy 2's."""
 
 import re
+import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from sb3_sail.demonstrations.boundaries import goes_on
 from sb3_sail.demonstrations.episode import DemonstrationError, Episode, map_arrays, named_arrays
 from sb3_sail.demonstrations.readers.options import ReadOptions, require
 from sb3_sail.demonstrations.splitting import Extent, split
 from sb3_sail.demonstrations.vocabulary import choose_keys, find_keys, natural_order
 
-_EPISODE_NAME = re.compile(r"/((demo|traj|ep|rollout|trial)[a-z]*[-_ ]?\d[^/]*|\d+)$", re.IGNORECASE)
+_EPISODE_NAME = re.compile(r"/((demo|traj|ep|rollout|trial|run|take|seq)[a-z]*[-_ ]?\d[^/]*|\d+)$", re.IGNORECASE)
 JPEG_FRAMES = (
     "its frames are stored as JPEG, and a policy that learns from those fails on the environment's exact frames. "
     "Record with Minari's jpeg_encoding=False, or leave the camera out with observation_keys. "
@@ -33,7 +36,12 @@ def read_hdf5(path: Path, options: ReadOptions, only: Sequence[str] | None = Non
         )
         episodes: list[Episode] = []
         for part, extent, ordered in _parts(file, only, options):
-            found = split(map_arrays(_read, part), extent)
+            found = split(arrays := map_arrays(_read, part), extent)
+            if extent == "likely one" and len(found) > 1 and all(episode.terminated for episode in found[:-1]):
+                # Whatever a group is called, a flag that no reset follows, at once or a row later, ends nothing.
+                cuts = np.cumsum([episode.n_steps for episode in found[:-1]])
+                if goes_on(arrays["observations"], np.r_[cuts - 1, cuts]).all():
+                    found = split(arrays, "one")
             episodes += [replace(episode, ordered=True) for episode in found] if ordered else found
         return episodes
 
@@ -69,7 +77,7 @@ def _parts(file: Any, only: Sequence[str] | None, options: ReadOptions) -> Itera
     if only is None and "num_episodes" in file and "columns" in file:
         yield from ((arrays, "one", True) for arrays in _d3rlpy_episodes(file))
         return
-    groups = (list(_groups(file)) or [file]) if only is None else [file[name] for name in only]
+    groups = (_without_strays(list(_groups(file))) or [file]) if only is None else [file[name] for name in only]
     for group in groups:
         is_episode = _EPISODE_NAME.search(group.name) is not None
         # robomimic's and Isaac Lab's `states` are the simulator's.
@@ -97,6 +105,17 @@ def _groups(group: Any) -> Iterator[Any]:
     for name in sorted(group, key=natural_order):
         if hasattr(member := group[name], "keys"):
             yield from _groups(member)
+
+
+def _without_strays(groups: list[Any]) -> list[Any]:
+    """Beside numbered groups, one outside their series holds something else, such as statistics."""
+    series = {group.name: re.sub(r"\d+", "0", group.name) for group in groups}
+    sizes = Counter(series.values())
+    strays = {name for name in series if sizes[series[name]] == 1 and not _EPISODE_NAME.search(name)}
+    if not 0 < len(strays) < len(groups):
+        return groups
+    warnings.warn(f"Groups not numbered like the episodes are left out: {sorted(strays)[:20]}.", stacklevel=2)
+    return [group for group in groups if group.name not in strays]
 
 
 def _d3rlpy_episodes(file: Any) -> Iterator[dict[str, Any]]:
