@@ -45,14 +45,14 @@ DEFAULTS: dict[str, dict[str, Row]] = {
             "policy_kwargs": {},
         },
         "Box actions": {
-            "learning_rate": Decay(1.5e-3, half_life=80_000, warm_up=12_000),
-            "window_batches": 20,
+            "learning_rate": Decay(1.5e-3, half_life=100_000, warm_up=12_000),
+            "window_batches": 14,
             "average_last": 0.35,
             "surrogate": "least-squares",
             "gamma": 0.99,
             "gae_lambda": 0.8,
             "clip_range": 0.15,
-            "noise_scale": 1.5,
+            "noise_scale": Decay(1.5, half_life=90_000, end=0.55),
             "ratio_kwargs": {"gradient_penalty": 0.06, "effective_share": 0.5},
             "head_kwargs": {
                 "learning_rate": 2.5e-3,
@@ -85,7 +85,7 @@ DEFAULTS: dict[str, dict[str, Row]] = {
     },
     "ReplaySAIL": {
         "always": {
-            "learning_rate": Decay(1.2e-3, half_life=40_000, warm_up=12_000),
+            "learning_rate": Decay(1.5e-3, half_life=40_000, warm_up=6000),
             "learning_starts": 2000,
             "batch_size": 256,
             "tau": 0.01,

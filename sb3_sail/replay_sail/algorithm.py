@@ -67,8 +67,8 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
     action_space_types = (spaces.Box, spaces.Discrete)
     # Beyond the bounds the critic's slope goes on pushing, where SAIL's scores cancel.
     bounds_coef = 20.0
-    # The critic learns from judged steps too, so they cost little.
-    judged_share = 0.35
+    # The critic learns from judged steps too, so they cost less.
+    judged_share = 0.22
 
     def __init__(
         self,
