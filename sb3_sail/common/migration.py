@@ -43,11 +43,11 @@ def upgrade_settings(settings: dict[str, Any]) -> None:
             defaults = settings.pop("_neural_head_kwargs") | pace
             if getattr(settings["head_type"], "__name__", settings["head_type"]) in ("mlp", "NeuralHead"):
                 settings["head_kwargs"] = defaults | settings["head_kwargs"]
-        _keep_extractor_ordinary(settings)
+        upgrade_extractor(settings)
     settings["format_version"] = FORMAT_VERSION
 
 
-def _keep_extractor_ordinary(settings: dict[str, Any]) -> None:
+def upgrade_extractor(settings: dict[str, Any]) -> None:
     """Format 6 treated this package's extractors as any other if they were subclassed, or in one of SB3's policies."""
     extractor = settings["policy_kwargs"].get("features_extractor_class")
     if not (isinstance(extractor, type) and issubclass(extractor, Extractor)):

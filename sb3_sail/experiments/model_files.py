@@ -14,6 +14,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.utils import ConstantSchedule
 from stable_baselines3.common.vec_env.patch_gym import _convert_space
 
+from sb3_sail.common.migration import upgrade_extractor
 from sb3_sail.experiments.errors import Untrusted, UsageError, reading
 from sb3_sail.experiments.trust import Trust
 
@@ -49,6 +50,9 @@ def load_policy(path: Path, trust: Trust) -> BasePolicy:
         data = json.loads(archive.read("data"))
         needed = ("policy_class", "policy_kwargs", "observation_space", "action_space")
         policy_class, policy_kwargs, *spaces = (_decode(path, data[name], trust) for name in needed)
+        if data.get("format_version") == 6:
+            upgrade_extractor(settings := {"policy_class": policy_class, "policy_kwargs": policy_kwargs})
+            policy_kwargs = settings["policy_kwargs"]
         offered = {"lr_schedule": ConstantSchedule(0.0), "use_sde": data.get("use_sde", False)}
         arguments = {name: offered[name] for name in offered.keys() & inspect.signature(policy_class).parameters}
         policy = policy_class(*map(_convert_space, spaces), **arguments | policy_kwargs)

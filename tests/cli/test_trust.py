@@ -159,13 +159,14 @@ def test_a_zip_is_read_only_as_far_as_acting_needs(command, remedy):
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in RELEASED.glob("*.zip")))
-def test_the_released_models_open_with_no_flag(name):
+def test_the_released_models_open_with_no_flag_but_for_the_users_own_class(name):
+    trust = Trust(("tests.released.write",) if name.endswith("subclass") else ())
     with np.load(RELEASED / f"{name}-outputs.npz") as then:
         algorithm, make_env, _ = MODELS[name]
         demonstrations = demonstrations_for(make_env)
-        model = load_model(algorithm, RELEASED / f"{name}.zip", Trust(), demonstrations=demonstrations)
+        model = load_model(algorithm, RELEASED / f"{name}.zip", trust, demonstrations=demonstrations)
         np.testing.assert_allclose(outputs(model)["policy"], then["policy"], atol=1e-4)
-        model.policy = load_policy(RELEASED / f"{name}.zip", Trust())
+        model.policy = load_policy(RELEASED / f"{name}.zip", trust)
         np.testing.assert_allclose(outputs(model)["policy"], then["policy"], atol=1e-4)
 
 

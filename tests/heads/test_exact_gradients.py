@@ -23,6 +23,8 @@ def tabular_model(mdp, n_steps=50_000, **kwargs):
         batch_size=n_steps,
         n_epochs=1,
         pretrain_steps=0,
+        keep_best=False,
+        average_last=0,
         policy_kwargs={"net_arch": [], "optimizer_class": th.optim.SGD},
         seed=0,
         device="cpu",
@@ -121,6 +123,8 @@ def test_replay_follows_the_backward_heads_gradient(episodic):
         learning_rate=1e-4,  # The policy barely moves, so its steps add up to the gradient where it started.
         learning_starts=40_000,
         pretrain_steps=0,
+        keep_best=False,
+        average_last=0,
         policy_kwargs={"net_arch": [], "optimizer_class": th.optim.SGD},
         seed=0,
         device="cpu",

@@ -75,7 +75,14 @@ def test_the_policy_copies_a_demonstrators_misses_unless_it_has_seen_random_play
     shown_actions = iter(([0] * 7 + [1, 2, 3]) * 20)  # It misses 30%.
     demonstrations = Demonstrations.record(lambda _: next(shown_actions), Catch(), 2)
     arguments = {"n_steps": 64, "n_epochs": 1, "learning_rate": 5e-4, "ent_coef": 0, "anchor_decay": 0, "gamma": 0.5}
-    arguments |= {"pretrain_steps": 100, "random_steps": random_steps, "keep_best": False, "seed": 0, "device": "cpu"}
+    arguments |= {
+        "pretrain_steps": 100,
+        "random_steps": random_steps,
+        "keep_best": False,
+        "sparsity": 0,
+        "seed": 0,
+        "device": "cpu",
+    }
     watch = Watch()
     SAIL("MlpPolicy", make_vec_env(Catch, 4), demonstrations=demonstrations, **arguments).learn(12_000, watch)
     assert fewest <= np.mean(np.array(watch.actions[1500:]) != 0) < most

@@ -18,7 +18,7 @@ FRAMES = np.random.default_rng(0).integers(256, size=(2, *STACK.shape), dtype=np
 def on_sprites(algorithm=SAIL, n_envs=1, policy_kwargs=None, **arguments):
     env = make_vec_env(lambda: Noise(STACK, spaces.Discrete(3)), n_envs)
     arguments["demonstrations"] = random_demonstrations(Noise(STACK, spaces.Discrete(3)))
-    arguments.setdefault("random_steps", 0)
+    arguments |= {"random_steps": 0} if algorithm is SAIL else {}
     policy_kwargs = {"features_extractor_class": SpriteFeatures} | (policy_kwargs or {})
     return quick(algorithm, env, "CnnPolicy", policy_kwargs=policy_kwargs, **arguments)
 
