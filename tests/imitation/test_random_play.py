@@ -84,7 +84,7 @@ def test_the_policy_copies_a_demonstrators_misses_unless_it_has_seen_random_play
         "device": "cpu",
     }
     watch = Watch()
-    SAIL("MlpPolicy", make_vec_env(Catch, 4), demonstrations=demonstrations, **arguments).learn(12_000, watch)
+    SAIL("MlpPolicy", make_vec_env(Catch, 4), demonstrations=demonstrations, **arguments).learn(24_000, watch)
     assert fewest <= np.mean(np.array(watch.actions[1500:]) != 0) < most
 
 
