@@ -14,7 +14,8 @@ from sb3_sail.common.weights import Weights
 Record = list[tuple[float, float]]
 
 WEIGHTS = ("learner", "average", "candidate", "kept", "clone")
-FIELDS = "steps averaged_at candidate_at kept_at judged_steps round_steps doubts_clone conditions short_calls".split()  # noqa: SIM905
+COUNTS = ("steps", "judged_steps", "round_steps", "averaged_at", "candidate_at", "kept_at", "short_calls")
+FIELDS = (*COUNTS, "doubts_clone", "conditions")
 RECORDS = ("candidate", "recent", "best", "clone")
 # A few episodes say little. Successive candidates are alike, so they share a record unless their own ones disagree.
 SHARED_ROUNDS = 3
