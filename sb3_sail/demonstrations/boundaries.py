@@ -102,7 +102,8 @@ def autoreset_rows(observations: Any, after: Any, rewards: np.ndarray | None, fl
     )
     # Or some column, such as a goal or a dealer's card, changes after such rows and nowhere else.
     early = np.arange(min(len(flags) - 1, 4 * _ROWS_SAMPLED))
-    moves = _gaps(observations, early, early + 1) > 0
+    parts = np.split(early, range(_ROWS_SAMPLED, len(early), _ROWS_SAMPLED))  # All at once, images take much memory.
+    moves = np.vstack([_gaps(observations, part, part + 1) > 0 for part in parts])
     redrawn = ((moves.sum(axis=0) > 1) & ~moves[~follows[early]].any(axis=0)).any()
     return follows if leaps or returns or redrawn else never
 
