@@ -150,13 +150,13 @@ def test_a_group_of_any_name_is_split_only_at_a_reset(period, expected, tmp_path
 
 @pytest.mark.parametrize("names", [["demo_0"], ["data/run_0", "data/run_1"], ["clip9", "clip10"]])
 @pytest.mark.parametrize("stray", ["stats", "data/scale_v2"])
-def test_a_stray_group_is_no_episode(names, stray, tmp_path):
+def test_a_stray_group_is_refused_by_name(names, stray, tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_group(stray).update(obs=SEEN[:2], actions=ACTIONS[:2])
         for name in names:
             file.create_group(name).update(obs=SEEN, actions=ACTIONS)
-    with pytest.warns(UserWarning, match=stray):
-        assert outline(tmp_path / "a.h5") == [(30, False)] * len(names)
+    with pytest.raises(DemonstrationError, match=f"{stray}.*not numbered"):
+        outline(tmp_path / "a.h5")
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e-7, 0), (1, 1e6), (1e9, 0)])

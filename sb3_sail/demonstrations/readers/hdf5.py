@@ -1,7 +1,6 @@
 """HDF5 files: one row per step (D4RL, d3rlpy 1), a group for each episode (robomimic and its kin), or d3rlpy 2's."""
 
 import re
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -77,7 +76,7 @@ def _parts(file: Any, only: Sequence[str] | None, options: ReadOptions) -> Itera
     if only is None and "num_episodes" in file and "columns" in file:
         yield from ((arrays, "one", True) for arrays in _d3rlpy_episodes(file))
         return
-    groups = (_without_strays(list(_groups(file))) or [file]) if only is None else [file[name] for name in only]
+    groups = (_of_one_series(list(_groups(file))) or [file]) if only is None else [file[name] for name in only]
     for group in groups:
         is_episode = _EPISODE_NAME.search(group.name) is not None
         # robomimic's and Isaac Lab's `states` are the simulator's.
@@ -107,15 +106,17 @@ def _groups(group: Any) -> Iterator[Any]:
             yield from _groups(member)
 
 
-def _without_strays(groups: list[Any]) -> list[Any]:
-    """Beside numbered groups, one outside their series holds something else, such as statistics."""
+def _of_one_series(groups: list[Any]) -> list[Any]:
+    """Beside numbered groups, one outside their series may be an episode, or something else such as statistics."""
     series = {group.name: re.sub(r"\d+", "0", group.name) for group in groups}
     sizes = Counter(series.values())
     strays = {name for name in series if sizes[series[name]] == 1 and not _EPISODE_NAME.search(name)}
-    if not 0 < len(strays) < len(groups):
-        return groups
-    warnings.warn(f"Groups not numbered like the episodes are left out: {sorted(strays)[:20]}.", stacklevel=2)
-    return [group for group in groups if group.name not in strays]
+    if 0 < len(strays) < len(groups):
+        raise DemonstrationError(
+            f"the groups {sorted(strays)[:20]} hold observations, but are not numbered like the episodes. "
+            "Rename them like those if they are episodes, or delete them."
+        )
+    return groups
 
 
 def _d3rlpy_episodes(file: Any) -> Iterator[dict[str, Any]]:
