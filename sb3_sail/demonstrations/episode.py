@@ -144,6 +144,11 @@ def take_rows(observations: Any, rows: Any) -> Any:
     return map_arrays(lambda array: array[rows], observations)
 
 
+def stack_rows(first: np.ndarray, *others: Any) -> np.ndarray:
+    # A terminal observation has not been through the VecEnv's buffer, which sets the type and shape of the rest.
+    return np.array([first, *(np.reshape(row, first.shape) for row in others)], dtype=first.dtype)
+
+
 def count_rows(observations: Any) -> int:
     return len(next(named_arrays(observations))[1])
 

@@ -9,7 +9,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_sail.demonstrations.episode import Episode, map_arrays, take_rows
+from sb3_sail.demonstrations.episode import Episode, map_arrays, stack_rows, take_rows
 from sb3_sail.demonstrations.wrappers import peel
 
 
@@ -93,13 +93,8 @@ class _Recorder(VecEnvWrapper):
         seen, actions, rewards = zip(*self._steps[index], strict=True)
         if "terminal_observation" in info:
             seen = (*seen, info["terminal_observation"])
-        observations = map_arrays(_stack, *seen)
+        observations = map_arrays(stack_rows, *seen)
         terminated = not info.get("TimeLimit.truncated", False)
         self.episodes.append(Episode(observations, np.array(actions), np.array(rewards), terminated))
         self._steps[index] = []
         self.remaining[index] -= 1
-
-
-def _stack(first: np.ndarray, *others: Any) -> np.ndarray:
-    # The terminal observation has not been through the VecEnv's buffer, which sets the type and shape of the rest.
-    return np.array([first, *(np.reshape(row, first.shape) for row in others)], dtype=first.dtype)

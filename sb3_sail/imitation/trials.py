@@ -13,6 +13,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
 from sb3_sail.common.observations import map_observations, take
+from sb3_sail.demonstrations.episode import stack_rows
 from sb3_sail.imitation.distance import EpisodeDistance
 from sb3_sail.imitation.keeper import Keeper
 from sb3_sail.imitation.reference import Reference
@@ -70,9 +71,9 @@ class Trials:
             self.distance = EpisodeDistance(self._reference, time_limit, horizon)
 
         conditions = (horizon, 0 if shown is None else shown.n_steps, int(with_reward), int(is_on))
-        if resets or conditions != keeper.conditions:
-            if conditions != keeper.conditions:
-                keeper.judge_under(conditions, self._share)
+        if have_changed := conditions != keeper.conditions:
+            keeper.judge_under(conditions, self._share)
+        if resets or have_changed:
             self._ages *= not resets
             self.abandon()
 
@@ -135,7 +136,7 @@ class Trials:
 
     def _finish(self, env: int, terminated: bool) -> None:
         episode, self.lent[env] = self._episodes.pop(env), False
-        distance = self.distance(map_observations(_stack, *episode.observations), episode.length, terminated)
+        distance = self.distance(map_observations(stack_rows, *episode.observations), episode.length, terminated)
         self._keeper.records["candidate"].append((distance, episode.total_reward))
         if not self._episodes and not self._needs_episodes():
             self._on_round_end()
@@ -143,8 +144,3 @@ class Trials:
 
 def _copy(observations: Any, env: int) -> Any:
     return map_observations(np.array, take(observations, env))
-
-
-def _stack(first: np.ndarray, *others: Any) -> np.ndarray:
-    # A terminal observation has not been through the VecEnv's buffer, which sets the type and shape of the rest.
-    return np.array([first, *(np.reshape(row, first.shape) for row in others)], dtype=first.dtype)
