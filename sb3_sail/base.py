@@ -14,6 +14,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import FloatSchedule, update_learning_rate
+from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor, nn
 
 from sb3_sail.common.arguments import require_count, require_range, require_spaces
@@ -31,6 +32,7 @@ from sb3_sail.common.soap import Soap
 from sb3_sail.defaults import Row, completed
 from sb3_sail.demonstrations import Demonstrations
 from sb3_sail.demonstrations.fitting import time_limit_of
+from sb3_sail.envs.vector import as_sb3_env
 from sb3_sail.imitation.action_term import ActionTerm, as_drawn
 from sb3_sail.imitation.cloning import clone
 from sb3_sail.imitation.keeper import Keeper
@@ -151,6 +153,10 @@ class ImitationAlgorithm(BaseAlgorithm):
         self._trials = Trials(self.keeper, self.reference, self.n_envs, self.judged_share, self._end_round)
         self._show_demonstrations()
 
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        return BaseAlgorithm._wrap_env(as_sb3_env(env), verbose, monitor_wrapper)
+
     def _setup_policy(self) -> None:
         """Build the policy and the buffer."""
         super()._setup_model()  # type: ignore[safe-super]
@@ -208,7 +214,7 @@ class ImitationAlgorithm(BaseAlgorithm):
         setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         self._action_term = self._make_action_term(cached=has_fixed_features(self.policy))
         if pretraining and self._action_term is not None:
-            error = clone(self._policy_loss(), self.pretrain_steps, self.sparsity, progress_bar)
+            error = clone(self._policy_loss(), self.reference, self.pretrain_steps, self.sparsity, progress_bar)
             self.logger.record("sail/action_loss", error)
             self.logger.dump(self.num_timesteps)
         self._action_term = self._make_action_term(self._caches_first_stage)

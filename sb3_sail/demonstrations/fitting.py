@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from sb3_sail.demonstrations.checks import HOW_TO_FLATTEN
@@ -13,7 +14,7 @@ from sb3_sail.demonstrations.conforming import WRONG_ENVIRONMENT, conform
 from sb3_sail.demonstrations.episode import DemonstrationError, Observations, count_rows, map_arrays, row_shapes
 from sb3_sail.demonstrations.frames import Frames
 from sb3_sail.demonstrations.matching import match_keys
-from sb3_sail.demonstrations.wrappers import peel, stages_of, to_raw_layout
+from sb3_sail.demonstrations.wrappers import Stack, peel, stages_of, to_raw_layout
 
 # Stacked frames and environments side by side have this shape too, so it is not taken for episodes.
 _BLOCK = (
@@ -98,6 +99,9 @@ def _fit_observations(demonstrations: Demonstrations, env: VecEnv) -> Frames | d
 def _fit_frames(seen: list[tuple[Any, str]], env: VecEnv, space: spaces.Space, key: str | None) -> Frames:
     name = "observations" if key is None else f"observations[{key!r}]"
     stages = stages_of(peel(env)[1], key)
+    if _stacks_by_itself(space, (seen[0][0] if key is None else seen[0][0][key]).shape[1:]):
+        depth, *picture = space.shape or ()
+        space, stages = spaces.Box(0, 255, (1, *picture), np.uint8), [Stack(depth, True, np.dtype(np.uint8)), *stages]
     episodes = []
     for given, place in seen:
         rows = given if key is None else given[key]
@@ -107,6 +111,11 @@ def _fit_frames(seen: list[tuple[Any, str]], env: VecEnv, space: spaces.Space, k
             raise _mismatch(name, rows.shape[1:], space.shape, env, _BLOCK * is_block + WRONG_ENVIRONMENT)
         episodes.append(conform(raw, space, name, place))
     return Frames(episodes, np.dtype(space.dtype), stages)
+
+
+def _stacks_by_itself(space: spaces.Space, given: tuple[int, ...]) -> bool:
+    """Whether the space is a stack of these grey frames, as in ale-py's vector environment. Three would be colours."""
+    return is_image_space(space) and space.shape[0] not in (1, 3) and given == (*space.shape[1:], 1)  # type: ignore[index]
 
 
 def _mismatch(name: str, given: Any, wanted: Any, env: VecEnv, remedy: str) -> DemonstrationError:

@@ -1,6 +1,7 @@
 """SB3's observation wrappers, redone on stored frames, one key of the observations at a time."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
@@ -64,12 +65,11 @@ class Normalize(Stage):
         return self.wrapper._normalize_obs(batch, self.statistics).astype(np.float32)
 
 
+@dataclass
 class Stack(Stage):
-    def __init__(self, wrapper: VecFrameStack, key: str | None):
-        stacker = wrapper.stacked_obs if key is None else wrapper.stacked_obs.sub_stacked_observations[key]
-        self.depth = stacker.n_stack
-        self.channels_first = stacker.channels_first
-        self.dtype = stacker.stacked_obs.dtype
+    depth: int
+    channels_first: bool
+    dtype: np.dtype
 
     def output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return (shape[0] * self.depth, *shape[1:]) if self.channels_first else (*shape[:-1], shape[-1] * self.depth)
@@ -89,7 +89,8 @@ def stages_of(wrappers: Sequence[VecEnvWrapper], key: str | None) -> list[Transp
     stages: list[Transpose | Normalize | Stack] = []
     for wrapper in wrappers:
         if isinstance(wrapper, VecFrameStack):
-            stages.append(Stack(wrapper, key))
+            stacker = wrapper.stacked_obs if key is None else wrapper.stacked_obs.sub_stacked_observations[key]
+            stages.append(Stack(stacker.n_stack, stacker.channels_first, stacker.stacked_obs.dtype))
         elif isinstance(wrapper, VecTransposeImage):
             if not wrapper.skip and (key is None or key in wrapper.image_space_keys):
                 stages.append(Transpose())
