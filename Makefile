@@ -3,8 +3,8 @@ BIN := .venv/bin
 
 .PHONY: demo test lint docs
 
-demo: .venv/.has-mujoco
-	$(BIN)/python scripts/train_mujoco.py --env Hopper-v5 --demos bundled:hopper --episodes 1
+demo: .venv/.has-demo
+	$(BIN)/sb3-sail demo
 
 test: .venv/.has-dev
 	$(BIN)/python -m pytest --numprocesses auto --dist worksteal
@@ -23,5 +23,7 @@ $(BIN)/python:
 
 .PRECIOUS: .venv/.has-%
 .venv/.has-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[$*]"
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[$*]" \
+	|| (echo "The tested versions do not exist for this Python or platform. Taking the newest that do." \
+	&& $(BIN)/python -m pip install --editable ".[$*]")
 	touch $@

@@ -4,7 +4,7 @@ seeds: [0, 1, 2]
 common: {episodes: 1, eval_episodes: 50}
 
 tasks:
-  Hopper: &hopper {env: Hopper-v5, demos: Hopper-v5.npz, expert: 3654.4, random: 24.8}
+  Hopper: &hopper {env: Hopper-v5, demos: "bundled:hopper-fast", expert: 3654.4, random: 24.8}
   Walker2d: {env: Walker2d-v5, demos: Walker2d-v5.npz, expert: 4490.7, random: 2.2}
   HalfCheetah: {env: HalfCheetah-v5, demos: HalfCheetah-v5.npz, expert: 9479.3, random: -274.4}
   BipedalWalker: {env: BipedalWalker-v3, demos: BipedalWalker-v3.npz, expert: 303.5, random: -106.2}

@@ -40,12 +40,21 @@ from sb3_sail.imitation.policy_loss import PolicyLoss
 from sb3_sail.imitation.ratio import EncodedStates
 from sb3_sail.imitation.reference import VIEW_ARGUMENTS, Reference
 from sb3_sail.imitation.trials import Trials
-from sb3_sail.policies import SailCnnPolicy, SailMultiInputPolicy, SailPolicy, actor_parameters, has_fixed_features
+from sb3_sail.policies import (
+    SailCnnPolicy,
+    SailMultiInputPolicy,
+    SailPolicy,
+    actor_parameters,
+    has_fixed_features,
+    is_small,
+)
 
 SelfAlgorithm = TypeVar("SelfAlgorithm", bound="ImitationAlgorithm")
 
 # The arguments that can change the shapes of the stored networks.
 SHAPING_ARGUMENTS = ("head_kwargs", "ratio_kwargs", "ratio_input", "freeze_convolutions", "use_sde")
+# More environments than this add data to draw from, but no updates, and do not hasten the default schedules.
+MAX_COUNTED_ENVS = 512
 
 
 class History(nn.Module):
@@ -98,6 +107,7 @@ class ImitationAlgorithm(BaseAlgorithm):
         self._reward_by_default = self.demonstrations is None and given["reward_coef"] is None
         self.reward_coef = float(self._reward_by_default) if given["reward_coef"] is None else given["reward_coef"]
         self._needs_demonstrations = False
+        self._chooses_device = given["device"] == "auto"
 
     def _change_arguments(self, changes: Row) -> None:
         """Apply the arguments that were given to ``load``."""
@@ -141,6 +151,8 @@ class ImitationAlgorithm(BaseAlgorithm):
         if self._reward_by_default and self.demonstrations is None:
             warnings.warn("No `demonstrations` were given, so it learns from reward alone.", stacklevel=4)
         self._reward_by_default = False
+        if self._chooses_device and is_small(self.observation_space, self.policy_kwargs):
+            self.device = th.device("cpu")
         self._setup_policy()
         # Logits must grow large before a policy commits, and Adam gets them there sooner.
         has_own_optimizer = self.policy_kwargs.keys() & {"optimizer_class", "optimizer_kwargs"}
@@ -150,7 +162,7 @@ class ImitationAlgorithm(BaseAlgorithm):
         self.reference = Reference(self.policy, self.ratio_input, self.ratio_kwargs, self.gamma < 1)
         self.history = History()
         self.keeper = Keeper([*self._actor.values(), *self.policy.buffers()])
-        self._trials = Trials(self.keeper, self.reference, self.n_envs, self.judged_share, self._end_round)
+        self._trials = Trials(self.keeper, self.reference, self.n_envs, self._pace, self.judged_share, self._end_round)
         self._show_demonstrations()
 
     @staticmethod
@@ -186,6 +198,11 @@ class ImitationAlgorithm(BaseAlgorithm):
         return self._stream
 
     @property
+    def _pace(self) -> float:
+        """What each environment step counts for."""
+        return min(1.0, MAX_COUNTED_ENVS / self.n_envs)
+
+    @property
     def kept_at(self) -> int:
         """The steps that the model had taken in all when its present policy was made. It is 0 for the clone."""
         return self.keeper.kept_at
@@ -207,14 +224,18 @@ class ImitationAlgorithm(BaseAlgorithm):
                 f"To go on learning, pass them again: `{name}.load(path, env, demonstrations=...)`."
             )
         self._show_demonstrations()
+        self.reference.shows_progress = progress_bar
+        if not self.keeper.kept.are_installed():
+            self.reference.forget()
         pretraining = not self.history.started and self.pretrain_steps > 0
         if pretraining:
             self._fit_scaling()  # Before the reset, whose observations a VecNormalize must already scale rightly.
         resets, was_stopped = reset_num_timesteps or self._last_obs is None, self.num_timesteps < self._total_timesteps
         setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
-        self._action_term = self._make_action_term(cached=has_fixed_features(self.policy))
-        if pretraining and self._action_term is not None:
-            error = clone(self._policy_loss(), self.reference, self.pretrain_steps, self.sparsity, progress_bar)
+        if pretraining and (action_term := self._make_action_term(cached=has_fixed_features(self.policy))):
+            error = clone(
+                self._policy_loss(action_term), self.reference, self.pretrain_steps, self.sparsity, progress_bar
+            )
             self.logger.record("sail/action_loss", error)
             self.logger.dump(self.num_timesteps)
         self._action_term = self._make_action_term(self._caches_first_stage)
@@ -249,11 +270,13 @@ class ImitationAlgorithm(BaseAlgorithm):
 
     def _make_action_term(self, cached: bool) -> ActionTerm | None:
         shown = self.reference.demonstrations
-        return None if shown is None or shown.actions is None else ActionTerm(self.policy, shown, cached)
+        if shown is None or shown.actions is None:
+            return None
+        return ActionTerm(self.policy, shown, self.reference.first_stages if cached else None)
 
-    def _policy_loss(self) -> PolicyLoss:
+    def _policy_loss(self, action_term: ActionTerm | None = None) -> PolicyLoss:
         coefs = (self.action_coef, self.ent_coef, self.bounds_coef, self.weight_decay)
-        return PolicyLoss(self.policy, self._actor, self._action_term, *coefs, self.max_grad_norm)
+        return PolicyLoss(self.policy, self._actor, action_term or self._action_term, *coefs, self.max_grad_norm)
 
     @property
     def _return_coefs(self) -> dict[str, float]:
@@ -265,7 +288,7 @@ class ImitationAlgorithm(BaseAlgorithm):
         """Return a schedule's present value. SB3's follow this call's progress, and the defaults the model's age."""
         while isinstance(schedule, FloatSchedule):
             schedule = schedule.value_schedule
-        time = self.keeper.steps if isinstance(schedule, Decay) else max(self._current_progress_remaining, 0.0)
+        time = self.keeper.age if isinstance(schedule, Decay) else max(self._current_progress_remaining, 0.0)
         return FloatSchedule(schedule)(time)
 
     def _update_learning_rate(self, optimizers: Any) -> None:
@@ -290,6 +313,7 @@ class ImitationAlgorithm(BaseAlgorithm):
         if self.reward_coef:
             require_finite(rewards, "reward", self.num_timesteps)
         self.keeper.steps += self.n_envs
+        self.keeper.age += self.n_envs * self._pace
         normalizer = self._vec_normalize_env  # Its scale of rewards drifts, and rounds must be comparable.
         rewards = rewards if normalizer is None else normalizer.get_original_reward()
         self._trials.observe(new_obs, rewards if self.reward_coef else np.zeros(self.n_envs), dones, infos)
@@ -355,21 +379,18 @@ class ImitationAlgorithm(BaseAlgorithm):
         return without_numpy_scalars(super().get_parameters())
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
-        parameters = upgrade_parameters(load_path_or_dict, device)
-        if "keeper" not in parameters:  # As in format 6. The next `learn` starts from the policy's weights.
-            parameters["keeper"] = self.keeper.state_dict()
-        if (ratio := parameters.get("reference.ratio_model")) and not any(key.startswith("view.") for key in ratio):
-            parameters["reference.ratio_model"] = self.reference.ratio_model.view.state_dict(prefix="view.") | ratio
+        parameters = upgrade_parameters(load_path_or_dict, device, self.get_parameters())
         if "policy" in parameters and not exact_match and self.history.started:
             # Else its whole weights without their scaling would pass for those of one of SB3's policies.
             parameters["policy"] = self.get_parameters()["policy"] | parameters["policy"]
         if "policy" in parameters and hasattr(self.policy, "_orig_mod"):
             parameters["policy"] = {f"_orig_mod.{name}": value for name, value in parameters["policy"].items()}
         super().set_parameters(parameters, exact_match, device)
+        self.reference.forget()
         self._trials.abandon()
 
     def _excluded_save_params(self) -> list[str]:
-        rebuilt = ["_actor", "_action_term", "_stream", "_stream_seed", "_trials"]
+        rebuilt = ["_actor", "_action_term", "_stream", "_stream_seed", "_trials", "_chooses_device"]
         return [*super()._excluded_save_params(), "demonstrations", *rebuilt]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:

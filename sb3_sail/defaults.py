@@ -53,8 +53,9 @@ DEFAULTS: dict[str, dict[str, Row]] = {
             "gae_lambda": 0.8,
             "clip_range": 0.15,
             "noise_scale": Decay(1.5, half_life=90_000, end=0.55),
-            "ratio_kwargs": {"gradient_penalty": 0.06, "effective_share": 0.5},
+            "ratio_kwargs": {"gradient_penalty": 0.06, "effective_share": 0.5, "net_arch": [64, 64]},
             "head_kwargs": {
+                "net_arch": [128, 64],
                 "learning_rate": 2.5e-3,
                 "weight_decay": 0.15,
                 "momentum": 0.5,
@@ -73,7 +74,6 @@ DEFAULTS: dict[str, dict[str, Row]] = {
         },
         "fixed features": {
             "learning_rate": Decay(5e-4, half_life=250_000),
-            "keep_best": False,
             "sparsity": 0.0,
             "surrogate": "least-squares",
             "gamma": 0.99,
@@ -117,10 +117,11 @@ DEFAULTS: dict[str, dict[str, Row]] = {
 # What the command and RL Zoo add, by task and algorithm: "default" applies first, then one entry for an Atari game.
 PRESETS: dict[str, dict[str, Row]] = {
     "default": {"sail": {"n_envs": 16, "steps": 250_000}, "replay-sail": {"n_envs": 8, "steps": 100_000}},
-    "atari-sprites": {
+    # Where the demonstrations show a ball and its paddles, which SpriteFeatures tracks.
+    "atari-ball": {
         "sail": {
             "policy": "CnnPolicy",
-            "steps": 600_000,
+            "steps": 400_000,
             "algo_kwargs": {
                 "pretrain_steps": 3000,
                 "action_coef": 0.05,
@@ -129,19 +130,16 @@ PRESETS: dict[str, dict[str, Row]] = {
             },
         },
     },
-    # In its place, where there is no frame stack or nothing to clone, or the flags ask for a learned CNN.
     "atari": {
         "sail": {
             "policy": "CnnPolicy",
-            "steps": 500_000,
+            "steps": 200_000,
             "algo_kwargs": {
-                "pretrain_steps": 8000,  # A CNN is far from its plateau at the default.
+                "pretrain_steps": 3000,
                 "ratio_input": "motion",
                 "freeze_convolutions": True,
-                "learning_rate": "linear:3e-4",
-                "keep_best": False,
                 "sparsity": 0,
-                "action_coef": 1.0,  # At the default, the policy forgets demonstrated games that it could replay.
+                "action_coef": 0.5,  # At the default, the policy forgets what it cloned.
                 "n_epochs": 4,
                 "policy_kwargs": {"features_extractor_class": "import:sb3_sail.cnn.SmallCNN"},
             },

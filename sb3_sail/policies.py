@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from sb3_sail.common.distributions import ClippedGaussian, unchecked
 from sb3_sail.common.extractors import Extractor, is_fixed, preprocess
 from sb3_sail.common.layers import Rescaler, Standardizer
-from sb3_sail.common.observations import chunks, example, is_finite, is_image
+from sb3_sail.common.observations import chunks, example, has_images, is_finite, is_image
 
 __all__ = ["Extractor", "SailCnnPolicy", "SailMultiInputPolicy", "SailPolicy"]
 
@@ -32,6 +32,7 @@ __all__ = ["Extractor", "SailCnnPolicy", "SailMultiInputPolicy", "SailPolicy"]
 ACTION_STD = 0.2
 # gSDE sums one noise term per hidden unit, so each must be smaller.
 SDE_STD = 0.03
+MAX_SMALL_WIDTH = 512
 SB3_EXTRACTORS = (FlattenExtractor, NatureCNN, CombinedExtractor)
 # The key under which the output of an extractor's first stage stands in for observations.
 FIRST_STAGE = "output of the first stage"
@@ -202,6 +203,14 @@ def first_stage_of(policy: BasePolicy) -> nn.Module | None:
 
 def has_fixed_features(policy: BasePolicy) -> bool:
     return first_stage_of(policy) is not None and is_fixed(policy.pi_features_extractor)  # type: ignore[arg-type]
+
+
+def is_small(space: spaces.Space, policy_kwargs: dict[str, Any]) -> bool:
+    """Whether a policy does so little arithmetic that a GPU's launches would cost more than a CPU's sums."""
+    layers = policy_kwargs.get("net_arch") or []
+    widths = layers.get("pi", []) if isinstance(layers, dict) else layers
+    is_plain = not has_images(space) and policy_kwargs.get("features_extractor_class", NatureCNN) in SB3_EXTRACTORS
+    return is_plain and all(isinstance(width, int) and width <= MAX_SMALL_WIDTH for width in widths)
 
 
 def actor_parameters(policy: ActorCriticPolicy) -> dict[str, nn.Parameter]:

@@ -78,13 +78,13 @@ class Turns(BaseCallback):
 
 def measure(name: str, arguments: argparse.Namespace, mine: Queue, theirs: Queue) -> str:
     th.set_num_threads(1)
-    preset = TrainSettings(Task(arguments.env), None).with_preset()
+    shown = Demonstrations.load([arguments.demos] * arguments.copies)
+    preset = TrainSettings(Task(arguments.env), None).with_preset(shown)
     assert preset.n_envs is not None
     env = Stopwatch(preset.task.make_vec_env(preset.n_envs, seed=0))
     settings = build_arguments(preset.algo_kwargs) | {"pretrain_steps": arguments.pretrain_steps}
     if arguments.net_arch:
         settings["policy_kwargs"] = settings.get("policy_kwargs", {}) | {"net_arch": arguments.net_arch}
-    shown = Demonstrations.load([arguments.demos] * arguments.copies)
     sail = SAIL(preset.policy or "MlpPolicy", env, demonstrations=shown, seed=0, device="cpu", **settings)
     sail.learn(0)
     model: Any = sail

@@ -13,6 +13,7 @@ from gymnasium import Env
 from gymnasium.error import DependencyNotInstalled
 
 from sb3_sail.cli.benchmark import benchmark
+from sb3_sail.cli.demo import demo
 from sb3_sail.cli.evaluate import evaluate
 from sb3_sail.cli.inspect import inspect
 from sb3_sail.cli.options import ParsingError
@@ -27,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )
-for command in (train, evaluate, record, inspect, benchmark):
+for command in (train, evaluate, record, inspect, benchmark, demo):
     app.command()(command)
 
 # The library's remedies name its own arguments.

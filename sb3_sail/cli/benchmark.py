@@ -20,7 +20,7 @@ def benchmark(
     settings: Annotated[Path, typer.Argument(help="A settings file; or a results.csv, to make only its report.")],
     out: Annotated[Path, typer.Option(help="The folder for the runs and the report.")],
     demos_folder: Annotated[
-        Path | None, typer.Option(help="Where the demonstrations lie.  [default: beside the settings]")
+        Path | None, typer.Option(help="Where the demonstrations lie.  [default: beside the settings, or in demos/]")
     ] = None,
     tasks: Annotated[list[str] | None, typer.Option("--task", help="Only this task. Repeatable.")] = None,
     algorithms: Annotated[list[str] | None, typer.Option("--algorithm", help="Only this one. Repeatable.")] = None,

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import nullcontext, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -27,7 +28,8 @@ def evaluate(
     imports: options.Imports = None,
     trusted: options.Trusted = False,
     as_json: options.AsJson = False,
-    video: Annotated[Path | None, typer.Option(metavar="FILE.mp4", help="Film the first episode.")] = None,
+    video: Annotated[Path | None, typer.Option(metavar="FILE", help="Film the first episode, as .mp4 or .gif.")] = None,
+    beside_clone: Annotated[bool, typer.Option("--beside-clone", help="Film the clone too, on the left.")] = False,
     overwrite: options.Overwrite = False,
     render: Annotated[bool, typer.Option("--render", help="Show the episodes in a window.")] = False,
     threads: options.Threads = None,
@@ -36,6 +38,8 @@ def evaluate(
     """Score a run's policy on whole episodes."""
     if render and video is not None:
         raise UsageError("--render and --video cannot be used together")
+    if beside_clone and video is None:
+        raise UsageError("--beside-clone needs --video")
     if video is not None:
         prepare_output(video, overwrite)
 
@@ -57,13 +61,19 @@ def evaluate(
         set_random_seed(seed)
         playing: dict[str, Any] = {"seed": seed, "deterministic": not stochastic}
         mode = "human" if render else None if video is None else "rgb_array"
+
+        def play(player: Agent, n_episodes: int, watcher: evaluation.Watcher | None) -> dict[str, Any]:
+            arguments = (player.model, player.task, n_episodes, player.normalization)
+            return evaluation.evaluate(*arguments, render_mode=mode, watcher=watcher, **playing)
+
+        play_clone = None
+        if beside_clone:
+            play_clone = partial(play, Agent.from_run(saved.run.checkpoint(0), parse_assignments(env_args), device), 1)
         with (
             torch_threads(threads, agent.model.observation_space),
-            nullcontext() if video is None else filming(agent.task, video) as watcher,
+            nullcontext() if video is None else filming(agent.task, video, play_clone) as watcher,
         ):
-            figures = evaluation.evaluate(
-                agent.model, agent.task, episodes, agent.normalization, render_mode=mode, watcher=watcher, **playing
-            )
+            figures = play(agent, episodes, watcher)
 
     if as_json:
         options.print_json(figures | {"env": agent.task.env_id, "steps": saved.steps} | playing)

@@ -32,9 +32,7 @@ def train(
     ] = None,
     episodes: options.FirstEpisodes = None,
     states_only: Annotated[bool, typer.Option("--states-only", help="Ignore the demonstrated actions.")] = False,
-    steps: Annotated[
-        int | None, typer.Option(min=0, help="Environment steps; 0 only clones.  [default: from the preset]")
-    ] = None,
+    steps: options.Steps = None,
     seed: Annotated[int, typer.Option(min=0, help="Seed of the run.")] = 0,
     out: Annotated[Path | None, typer.Option(help="The run's folder.  [default: a new one under runs/]")] = None,
     resume: Annotated[

@@ -25,8 +25,14 @@ def clipped_mean(mean: Tensor, std: Tensor, low: Tensor, high: Tensor) -> Tensor
 
 class UncheckedGaussian(DiagGaussianDistribution):
     def proba_distribution(self, mean_actions: Tensor, log_std: Tensor) -> "UncheckedGaussian":
-        self.distribution = Normal(mean_actions, log_std.exp(), validate_args=False)
+        self._mean, self._log_std, self._std = mean_actions, log_std, log_std.exp()
+        self.distribution = Normal(mean_actions, self._std, validate_args=False)
         return self
+
+    def log_prob(self, actions: Tensor) -> Tensor:
+        # torch's takes twice the operations, and each costs more than its arithmetic.
+        constant = self._log_std.sum(-1) + self.action_dim * math.log(2 * math.pi) / 2
+        return -0.5 * ((actions - self._mean) / self._std).square().sum(-1) - constant
 
 
 class ClippedGaussian(UncheckedGaussian):
@@ -41,7 +47,7 @@ class ClippedGaussian(UncheckedGaussian):
         self._rescaler = rescaler
 
     def mode(self) -> Tensor:
-        mean, std = self.distribution.mean, self.distribution.stddev.detach()
+        mean, std = self._mean, self._std.detach()
         return th.where(self._rescaler.bounded, clipped_mean(mean, std, self._rescaler.low, self._rescaler.high), mean)
 
 

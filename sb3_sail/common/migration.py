@@ -61,9 +61,14 @@ def upgrade_extractor(settings: dict[str, Any]) -> None:
         settings["ratio_input"] = "all"
 
 
-def upgrade_parameters(path_or_dict: Any, device: Any) -> dict[str, Any]:
-    """Return what ``set_parameters`` was given as a dict, under today's names."""
+def upgrade_parameters(path_or_dict: Any, device: Any, present: dict[str, Any]) -> dict[str, Any]:
+    """Return what ``set_parameters`` was given as a dict, under today's names. ``present`` has what format 6 lacks."""
     is_dict = isinstance(path_or_dict, dict)
-    parameters = path_or_dict if is_dict else load_from_zip_file(path_or_dict, load_data=False, device=device)[1]
-    moved = ("encoder", "ratio_model")
-    return {f"reference.{name}" if name.startswith(moved) else name: state for name, state in parameters.items()}
+    parameters = dict(path_or_dict if is_dict else load_from_zip_file(path_or_dict, load_data=False, device=device)[1])
+    for name in ("encoder", "ratio_model", "ratio_model.optimizer"):
+        if name in parameters:
+            today = present[f"reference.{name}"]
+            added = {key: value for key, value in today.items() if key.startswith(("view.", "partners"))}
+            parameters[f"reference.{name}"] = added | parameters.pop(name)
+    # With no keeper, the next `learn` starts from the policy's weights.
+    return {"keeper": present["keeper"]} | parameters

@@ -9,6 +9,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import PyTorchObs
+from tqdm.auto import tqdm
 
 # Rows a network sees at once outside training, which bounds the memory of a CNN's activations.
 # Stacks of Atari frames then stay under 32 MiB, past which glibc maps fresh pages for every tensor.
@@ -49,14 +50,16 @@ def row_chunks(n_rows: int) -> list[np.ndarray]:
     return np.split(np.arange(n_rows), range(CHUNK_SIZE, n_rows, CHUNK_SIZE))
 
 
-def tabulate(columns_for: Callable[[np.ndarray], Sequence[th.Tensor]], n_rows: int) -> list[th.Tensor]:
+def tabulate(
+    columns_for: Callable[[np.ndarray], Sequence[th.Tensor]], n_rows: int, progress_bar: bool = False
+) -> list[th.Tensor]:
     """Return the columns of all rows, worked out a chunk at a time.
 
     They are filled in place. Results kept until the end would lie between the chunks' large temporaries and stop the
     allocator from reusing them, which costs gigabytes on a few games of Atari.
     """
     table: list[th.Tensor] = []
-    for rows in row_chunks(n_rows):
+    for rows in tqdm(row_chunks(n_rows), "Encoding", disable=not progress_bar):
         parts = columns_for(rows)
         table = table or [part.new_empty((n_rows, *part.shape[1:])) for part in parts]
         for column, part in zip(table, parts, strict=True):

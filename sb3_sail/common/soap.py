@@ -9,6 +9,7 @@ from torch.optim.adam import adam
 
 COVARIANCE_DECAY = 0.99
 STEPS_PER_REFRESH = 48
+STEPS_PER_SAMPLE = 3  # Of the gradient, for its covariance.
 # A longer side keeps its own axes, since finding others takes time cubic in its length.
 MAX_SIDE = 320
 SIDES = ("rows", "columns")
@@ -72,6 +73,8 @@ def _follow_gradients(state: dict[str, Any], gradient: Tensor) -> None:
     """Update each side's covariance. Now and then, move to its eigenvectors, and take Adam's moments along."""
     step = int(state["step"])
     is_due = step % STEPS_PER_REFRESH == 0 or step in (1, 3, 7, 15)
+    if step % STEPS_PER_SAMPLE and not is_due:
+        return
     changes: list[Tensor | None] = [None, None]
     for index, (side, factor) in enumerate(zip(SIDES, (gradient, gradient.T), strict=True)):
         if factor.shape[0] > MAX_SIDE:
@@ -79,7 +82,7 @@ def _follow_gradients(state: dict[str, Any], gradient: Tensor) -> None:
         if f"{side}_axes" not in state:
             state[f"{side}_axes"] = th.eye(len(factor), dtype=factor.dtype, device=factor.device)
             state[f"{side}_covariance"] = factor.new_zeros(len(factor), len(factor))
-        covariance = state[f"{side}_covariance"].addmm_(factor, factor.T, beta=COVARIANCE_DECAY)
+        covariance = state[f"{side}_covariance"].addmm_(factor, factor.T, beta=COVARIANCE_DECAY**STEPS_PER_SAMPLE)
         if is_due:
             axes = _eigenvectors(covariance)
             changes[index], state[f"{side}_axes"] = state[f"{side}_axes"].T @ axes, axes

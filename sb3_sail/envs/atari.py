@@ -5,10 +5,17 @@ from typing import Any, SupportsFloat, cast
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.atari_wrappers import AtariWrapper
+from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
+
+from sb3_sail.common.observations import take
+from sb3_sail.envs.vector import VecFromGymnasium
 
 FRAME_SKIP = 4
 CONSOLE_FRAMES_PER_SECOND = 60
 RANDOM_START_STEPS = 6
+# The arguments of a game that ale-py's vector environment takes too.
+VECTOR_ARGUMENTS = {"game", "repeat_action_probability", "full_action_space", "max_num_frames_per_episode"}
 
 
 def is_atari(env_id: str) -> bool:
@@ -34,6 +41,22 @@ def make_atari(env_id: str, **env_kwargs: Any) -> gym.Env:
     return wrap_atari(gym.make(env_id, **env_kwargs))
 
 
+def make_atari_vec(env_id: str, n_envs: int, frame_stack: int = 4, n_threads: int = 0, **env_kwargs: Any) -> VecEnv:
+    """
+    Make games to train on, in ale-py's threaded emulator. They show stacks of the frames of ``make_atari``.
+
+    :param n_threads: By default, one a core.
+    :param env_kwargs: Any of ``VECTOR_ARGUMENTS``.
+    """
+    import ale_py
+
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    of_id = {name: value for name, value in gym.spec(env_id).kwargs.items() if name in VECTOR_ARGUMENTS}
+    pipeline = {"stack_num": 1, "frameskip": FRAME_SKIP, "reward_clipping": False, "autoreset_mode": "SameStep"}
+    games = ale_py.AtariVectorEnv(num_envs=n_envs, num_threads=n_threads, **pipeline, **of_id | env_kwargs)
+    return LivesAsEpisodes(VecFrameStack(VecFromGymnasium(games), frame_stack, "first"))
+
+
 def wrap_atari(env: gym.Env) -> gym.Env:
     """
     Make a game show single 84 x 84 grey frames, four console frames apart. Stack them with ``VecFrameStack``.
@@ -50,6 +73,29 @@ def wrap_atari(env: gym.Env) -> gym.Env:
     env = StallGuard(RandomStart(env))
     env.metadata = {**env.metadata, "render_fps": CONSOLE_FRAMES_PER_SECOND // FRAME_SKIP}
     return env
+
+
+class LivesAsEpisodes(VecEnvWrapper):
+    """
+    Make each lost life a terminal state, while the game goes on. So a policy learns to live, and is judged on that.
+
+    A game that has no lives may have ended in a win, so its end counts as a time limit.
+    """
+
+    def reset(self) -> VecEnvObs:
+        observations = self.venv.reset()
+        self._lives = [info["lives"] for info in self.unwrapped.reset_infos]
+        return observations
+
+    def step_wait(self) -> VecEnvStepReturn:
+        observations, rewards, dones, infos = self.venv.step_wait()
+        for index, (info, lives) in enumerate(zip(infos, self._lives, strict=True)):
+            if dones[index]:
+                info["TimeLimit.truncated"] |= lives == 0
+            elif info["lives"] < lives:
+                dones[index], info["terminal_observation"] = True, take(observations, index)
+        self._lives = [info["lives"] for info in infos]
+        return observations, rewards, dones, infos
 
 
 class RandomStart(gym.Wrapper[np.ndarray, int, np.ndarray, int]):

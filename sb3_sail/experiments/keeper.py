@@ -16,6 +16,7 @@ from sb3_sail.experiments.normalization import Normalization
 from sb3_sail.experiments.run_folder import RunFolder
 
 QUARTERS = 4
+EARLIEST_END = 0.5  # Of the preset's steps.
 # Figures by the names that SB3's EvalCallback gives them.
 LOGGED = {"mean_reward": "mean_return", "mean_ep_length": "mean_length", "success_rate": "success_rate"}
 # Launchers such as `timeout` deliver one signal twice. Only a later one is the user insisting on a stop.
@@ -34,7 +35,7 @@ class RunKeeper(BaseCallback):
         super().__init__()
         self.init_callback(model)
         self.run, self.total_steps, self.report = run, run.settings.steps or 0, report
-        self.stopped = False
+        self.was_interrupted = False
         self._stop_requested_at: float | None = None
         earlier = [row for row in run.evaluations() if row["steps"] <= model.num_timesteps]
         self._last_evaluated: int = earlier[-1]["steps"] if earlier else -1
@@ -81,8 +82,17 @@ class RunKeeper(BaseCallback):
             # The unfinished rollout is dropped, so a resumed run takes those steps again.
             self.model.num_timesteps = self._steps_learned_from
             self._save()
-            self.stopped = True
-        return not self.stopped
+            self.was_interrupted = True
+        elif self.run.settings.may_end_early and self._is_done():
+            self.total_steps = self.model.num_timesteps
+            self.run.set_total(self.total_steps)
+            self.report("Play has stopped coming nearer to the demonstrations, so the run ends here.")
+            return False
+        return not self.was_interrupted
+
+    def _is_done(self) -> bool:
+        is_due = self.model.num_timesteps >= EARLIEST_END * self.total_steps
+        return is_due and not self.model.reward_coef and self.model.keeper.has_settled()
 
     def _save(self) -> None:
         self.run.save_checkpoint(self.model)

@@ -128,7 +128,10 @@ class RunFolder:
         """Raise the run's total of steps."""
         if steps < (total := self.settings.steps or 0):
             raise UsageError(f"--steps is the run's new total, and cannot be below its present one, {total:,}")
-        self._write_record(self.record(), replace(self.settings, steps=steps))
+        self.set_total(steps)
+
+    def set_total(self, steps: int) -> None:
+        self._write_record(self.record(), replace(self.settings, steps=steps, may_end_early=False))
 
     def _write_record(self, record: dict[str, Any], settings: TrainSettings) -> None:
         record = record | {"settings": asdict(settings)}

@@ -22,6 +22,11 @@ def torch_threads(threads: int | None, observation_space: spaces.Space) -> Itera
         th.set_num_threads(before)
 
 
+def count_cores(threads: int | None) -> int:
+    """By default torch's own count, which leaves out hyperthreads and heeds ``OMP_NUM_THREADS``."""
+    return threads or th.get_num_threads()
+
+
 def check_device(device: str) -> None:
     """Refuse a device that torch does not know or cannot reach."""
     try:

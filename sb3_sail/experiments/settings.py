@@ -1,18 +1,27 @@
 """Everything that decides a training run, and the presets that fill in what was left unsaid."""
 
+import math
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
 
+from sb3_sail.common.observations import is_frame_stack
 from sb3_sail.defaults import PRESETS
+from sb3_sail.demonstrations import Demonstrations
+from sb3_sail.demonstrations.fitting import FittedDemonstrations
 from sb3_sail.experiments.algorithms import algorithm_class
 from sb3_sail.experiments.arguments import merge
 from sb3_sail.experiments.errors import UsageError
 from sb3_sail.experiments.evaluation import EVALUATION_SEED
 from sb3_sail.experiments.sources import DemonstrationSource
 from sb3_sail.experiments.tasks import Task
+from sb3_sail.imitation.reference import MAX_STATES
+from sb3_sail.sprites import shows_ball
 
 # Constructor arguments that the run supplies itself, and the flags that set them.
 RESERVED_ARGUMENTS = {
@@ -43,6 +52,7 @@ class TrainSettings:
     checkpoint_seconds: float = 60.0
     threads: int | None = None
     device: str = "auto"
+    may_end_early: bool = False  # Once the policy has stopped improving. It may if the preset chose `steps`.
 
     def __post_init__(self) -> None:
         algorithm_class(self.algo)
@@ -56,30 +66,35 @@ class TrainSettings:
         for name in self.algo_kwargs.keys() & RESERVED_ARGUMENTS.keys():
             raise UsageError(f"{name} is set by {RESERVED_ARGUMENTS[name]}, not by --set")
 
-    def with_preset(self, has_actions: bool = True) -> "TrainSettings":
-        """
-        These settings, completed from the table of presets.
-
-        :param has_actions: Whether there are demonstrated actions to clone.
-        """
+    def with_preset(self, demonstrations: Demonstrations | None = None) -> "TrainSettings":
+        """These settings, completed from the table of presets."""
         preset: dict[str, Any] = {}
-        atari = "atari-sprites" if self._suits_sprites(has_actions) else "atari"
+        has_actions = demonstrations is not None and demonstrations.has_actions
+        atari = "atari-ball" if self.task.is_atari and has_actions and self._suits_sprites(demonstrations) else "atari"
         for name in ["default", *([atari] if self.task.is_atari else [])]:
             preset = merge(preset, PRESETS[name].get(self.algo, {}))
         preset = self._that_suits(preset, has_actions)
         given = {name: getattr(self, name) for name in preset if getattr(self, name) is not None}
-        return replace(self, **merge(preset, given))
+        return replace(self, may_end_early=self.may_end_early or self.steps is None, **merge(preset, given))
 
-    def _suits_sprites(self, has_actions: bool) -> bool:
-        """Whether there is a frame stack to clone from with no reward, and nothing that asks for a learned CNN."""
+    def _suits_sprites(self, demonstrations: Any) -> bool:
+        """Whether there is a ball to track, or the user asks for the sprites, and nothing asks for a learned CNN."""
         given = self.algo_kwargs
         network = given.get("policy_kwargs") or {}
         extractor = network.get("features_extractor_class")
-        clones = has_actions and given.get("pretrain_steps") != 0 and not given.get("reward_coef")
+        clones = given.get("pretrain_steps") != 0 and not given.get("reward_coef")
         has_own_extractor = extractor is not None or bool(network.get("features_extractor_kwargs"))
         wants_cnn = has_own_extractor or bool(given.keys() & {"ratio_input", "freeze_convolutions"})
         is_default = self.algo == "sail" and self.policy in (None, "CnnPolicy")
-        return is_default and clones and self.task.n_stacked > 1 and (extractor == SPRITE_FEATURES or not wants_cnn)
+        if not (is_default and clones and self.task.n_stacked > 1):
+            return False
+        return extractor == SPRITE_FEATURES or (not wants_cnn and self._shows_ball(demonstrations))
+
+    def _shows_ball(self, demonstrations: Demonstrations) -> bool:
+        with closing(BaseAlgorithm._wrap_env(self.task.make_vec_env(1, self.seed))) as env:
+            steps = FittedDemonstrations(demonstrations, env)
+            rows = np.arange(0, steps.n_steps, math.ceil(steps.n_steps / MAX_STATES))
+            return is_frame_stack(env.observation_space) and shows_ball(steps.observations(rows))
 
     def _that_suits(self, preset: dict[str, Any], has_actions: bool) -> dict[str, Any]:
         """The preset, less the arguments that need cloning, or a network or frame stack that these settings replace."""

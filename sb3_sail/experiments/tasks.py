@@ -5,6 +5,7 @@ import shlex
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -14,12 +15,14 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 
 from sb3_sail.common.arguments import OBSERVATION_SPACES
-from sb3_sail.envs.atari import is_atari, make_atari
+from sb3_sail.envs.atari import VECTOR_ARGUMENTS, is_atari, make_atari, make_atari_vec
+from sb3_sail.envs.parallel import ParallelVecEnv
 from sb3_sail.experiments.arguments import import_object, import_user_module, parse_value
 from sb3_sail.experiments.errors import UsageError, require
 
 ATARI_FRAME_STACK = 4
 FALLBACK_TIME_LIMIT = 10_000
+MIN_ENVS_EACH = 4  # With fewer, a process's messages cost more than it saves.
 MAKING_ERRORS = (ImportError, TypeError, ValueError, AssertionError, AttributeError, KeyError, NotImplementedError)
 
 Normalizer = Callable[[VecEnv], VecEnv]
@@ -68,6 +71,7 @@ class Task:
 
     def make_env(self, render_mode: str | None = None) -> gym.Env:
         """One environment, showing observations as demonstrations store them."""
+        self.__post_init__()  # A new process has imported nothing.
         kwargs = self.env_kwargs | ({"render_mode": render_mode} if render_mode else {})
         if self.is_atari:
             require("cv2", "opencv-python-headless", "An Atari game")
@@ -87,11 +91,26 @@ class Task:
             raise UsageError(f"cannot make {making}: {error}") from error
         return env
 
+    def make_training_env(self, n_envs: int, seed: int, normalizer: Normalizer | None, n_cores: int) -> VecEnv:
+        """As ``make_vec_env``, but stepped on several cores."""
+        if self.is_atari and not (self.wrappers or normalizer) and self.env_kwargs.keys() <= VECTOR_ARGUMENTS:
+            self.make_env().close()  # It names a bad argument.
+            games = make_atari_vec(self._registered_id, n_envs, self.n_stacked, n_cores, **self.env_kwargs)
+            games.seed(seed)
+            return games
+        return self.make_vec_env(n_envs, seed, normalizer, n_processes=min(n_cores, n_envs // MIN_ENVS_EACH))
+
     def make_vec_env(
-        self, n_envs: int, seed: int, normalizer: Normalizer | None = None, render_mode: str | None = None
+        self,
+        n_envs: int,
+        seed: int,
+        normalizer: Normalizer | None = None,
+        render_mode: str | None = None,
+        n_processes: int = 1,
     ) -> VecEnv:
         """Environments side by side, showing observations as the policy takes them: normalised, then stacked."""
-        env = make_vec_env(lambda: _checked(self.make_env(render_mode), self.env_id), n_envs, seed)
+        cls: Any = partial(ParallelVecEnv, n_processes=n_processes) if n_processes > 1 else None
+        env = make_vec_env(lambda: _checked(self.make_env(render_mode), self.env_id), n_envs, seed, vec_env_cls=cls)
         if normalizer is not None:
             env = normalizer(env)
         if self.n_stacked == 1:

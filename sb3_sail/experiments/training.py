@@ -17,7 +17,7 @@ from sb3_sail.experiments.errors import UsageError
 from sb3_sail.experiments.keeper import RunKeeper
 from sb3_sail.experiments.normalization import Normalization, start_normalizing
 from sb3_sail.experiments.run_folder import RunFolder
-from sb3_sail.experiments.runtime import check_device, torch_threads
+from sb3_sail.experiments.runtime import check_device, count_cores, torch_threads
 from sb3_sail.experiments.settings import TrainSettings, default_policy
 
 Report = Callable[[str], None]
@@ -46,7 +46,7 @@ def train(
     if settings.demonstrations is not None:
         demonstrations = settings.demonstrations.load(trusted, settings.task)
         settings = replace(settings, demonstrations=settings.demonstrations.absolute())
-    settings = settings.with_preset(has_actions=demonstrations is not None and demonstrations.has_actions)
+    settings = settings.with_preset(demonstrations)
     with _training_env(settings) as env:
         settings = replace(settings, policy=settings.policy or default_policy(env.observation_space))
         model = _new_model(settings, env, demonstrations)
@@ -85,7 +85,7 @@ def _training_env(settings: TrainSettings, saved: Normalization | None = None) -
     assert settings.n_envs is not None
     check_device(settings.device)
     normalizer = partial(saved, training=True) if saved else start_normalizing if settings.normalize else None
-    env = settings.task.make_vec_env(settings.n_envs, settings.seed, normalizer)
+    env = settings.task.make_training_env(settings.n_envs, settings.seed, normalizer, count_cores(settings.threads))
     with closing(env), torch_threads(settings.threads, env.observation_space):
         yield env
 
@@ -115,7 +115,7 @@ def _learn(
         remaining = keeper.total_steps - model.num_timesteps
         if remaining > 0 or not run.checkpoints():
             model.learn(remaining, keeper, reset_num_timesteps=False, progress_bar=progress_bar)
-        if keeper.stopped:
+        if keeper.was_interrupted:
             raise KeyboardInterrupt
         keeper.finish()
     except KeyboardInterrupt:

@@ -1,6 +1,6 @@
 """The action term of the objective: the likelihood of the demonstrated actions."""
 
-from functools import cached_property
+from collections.abc import Callable
 
 import numpy as np
 import torch as th
@@ -11,7 +11,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
 from sb3_sail.common.distributions import ClippedGaussian
-from sb3_sail.common.observations import has_images, random_rows, tabulate, take, to_tensors
+from sb3_sail.common.observations import random_rows, to_tensors
 from sb3_sail.demonstrations.fitting import FittedDemonstrations
 from sb3_sail.policies import FIRST_STAGE, action_bounds
 
@@ -71,12 +71,17 @@ class ActionUnits:
 class ActionTerm:
     """Draws demonstrated steps, and scores a policy's distribution against them.
 
-    :param cached: Whether to serve the observations as ``policy.first_stage`` gives them, which must then stay fixed.
+    :param first_stages: Returns each step's output of ``policy.first_stage``, to be served in place of observations.
     """
 
-    def __init__(self, policy: ActorCriticPolicy, demonstrations: FittedDemonstrations, cached: bool = False) -> None:
+    def __init__(
+        self,
+        policy: ActorCriticPolicy,
+        demonstrations: FittedDemonstrations,
+        first_stages: Callable[[], Tensor] | None = None,
+    ) -> None:
         assert demonstrations.actions is not None
-        self._policy, self._demonstrations, self._cached = policy, demonstrations, cached
+        self._policy, self._demonstrations, self._first_stages = policy, demonstrations, first_stages
         self._units = ActionUnits(policy) if isinstance(policy.action_space, spaces.Box) else None
         self._actions = as_drawn(demonstrations.actions, policy)
 
@@ -85,20 +90,10 @@ class ActionTerm:
 
     def sample(self) -> tuple[PyTorchObs, Tensor]:
         rows = random_rows(len(self._actions), BATCH_SIZE)
-        observations = {FIRST_STAGE: take(self._table, rows).float()} if self._cached else self._observations(rows)
-        return observations, take(self._actions, rows)
-
-    def _observations(self, rows: np.ndarray) -> PyTorchObs:
-        return to_tensors(self._demonstrations.observations(rows), self._policy.observation_space, self._actions.device)
-
-    @cached_property
-    def _table(self) -> Tensor:
-        def first_stage(rows: np.ndarray) -> list[Tensor]:
-            outputs = self._policy.first_stage(self._observations(rows))[FIRST_STAGE]  # type: ignore[operator]
-            # Half precision keeps the table smaller than the images themselves.
-            return [outputs.half() if has_images(self._policy.observation_space) else outputs]
-
-        return tabulate(first_stage, len(self._actions))[0]
+        if self._first_stages is not None:
+            return {FIRST_STAGE: self._first_stages()[rows].float()}, self._actions[rows]
+        shown = self._demonstrations.observations(rows)
+        return to_tensors(shown, self._policy.observation_space, self._actions.device), self._actions[rows]
 
     def loss(self, policy: ActorCriticPolicy) -> Tensor:
         """Return the mean loss on a fresh sample."""

@@ -35,14 +35,19 @@ def transport_cost(first: Track, second: Track) -> float:
     return float(table[linear_sum_assignment(table)].mean())
 
 
+def full_horizon(reference: Reference, time_limit: int | None) -> int:
+    """Return the steps after which an episode has shown all that it will."""
+    if reference.demonstrations is None:
+        return time_limit or DEFAULT_HORIZON
+    patience = PATIENCE * max(map(len, reference.episodes()))
+    return min(patience, time_limit or patience)
+
+
 class EpisodeDistance:
     """The transport cost from an episode to the nearest demonstration, in what the ratio model sees of a state."""
 
-    def __init__(self, reference: Reference, time_limit: int | None, max_steps: float = math.inf) -> None:
-        self._reference, self.time_limit = reference, time_limit
-        has_episodes = reference.demonstrations is not None
-        patience = PATIENCE * max(map(len, reference.episodes())) if has_episodes else time_limit or DEFAULT_HORIZON
-        self.horizon = int(min(patience, time_limit or math.inf, max_steps))
+    def __init__(self, reference: Reference, horizon: int) -> None:
+        self._reference, self.horizon = reference, horizon
         self.stride = math.ceil(self.horizon / N_POINTS)  # Steps between the observations that it needs.
 
     def __call__(self, observations: Any, length: int, terminated: bool) -> float:

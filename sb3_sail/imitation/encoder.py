@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from sb3_sail.common.extractors import Extractor, preprocess
 from sb3_sail.common.layers import Standardizer
 from sb3_sail.common.observations import chunks, example, has_images
+from sb3_sail.imitation.landmarks import find_partners
 from sb3_sail.imitation.motion import N_MOTION_FEATURES, motion, require_frame_stack
 from sb3_sail.policies import has_fixed_features
 
@@ -25,13 +26,15 @@ def _policy_features(policy: ActorCriticPolicy) -> nn.Sequential:
 class StateEncoder(nn.Module):
     """Turns observations into flat, standardised vectors, by a map that is fixed once it is fitted.
 
-    Images, and the inputs of an ``Extractor``, go through a frozen copy of the policy's features extractor. Being
-    fixed, the encodings can be kept from batch to batch, and the policy cannot raise the ratio by changing features.
+    Inputs that meet at a landmark are measured from each other. Images, and the inputs of an ``Extractor``, go
+    through a frozen copy of the policy's features extractor. Being fixed, the encodings can be kept from batch to
+    batch, and the policy cannot raise the ratio by changing features.
 
     :param ratio_input: As ``SAIL``'s. With ``"motion"``, an encoding begins with that.
     """
 
     fitted: Tensor
+    partners: Tensor  # For each input, the one that it is measured from, or -1.
 
     def __init__(self, policy: ActorCriticPolicy, ratio_input: str = "features") -> None:
         super().__init__()
@@ -52,6 +55,7 @@ class StateEncoder(nn.Module):
         # Scaling up a network's nearly dead unit would only add noise. Observations may be in any units.
         self.standardizer = Standardizer((self.n_features,), min_spread=0.0 if self.extractor is None else 1e-2)
         self.register_buffer("fitted", th.tensor(False))
+        self.register_buffer("partners", th.full((self.n_features,), -1))
 
     def columns_of(self, inputs: Iterable[str | int]) -> list[int]:
         """Return the entries of an encoding that hold these keys of a Dict, or these columns."""
@@ -69,11 +73,14 @@ class StateEncoder(nn.Module):
             )
         return [column for name in inputs for column in by_name[name]]
 
-    def fit(self, policy: ActorCriticPolicy, observations: PyTorchObs) -> None:
+    def fit(self, policy: ActorCriticPolicy, observations: PyTorchObs, episodes: Sequence[PyTorchObs] = ()) -> None:
+        """Standardise on these observations, after finding landmarks in any episodes."""
+        for later, earlier in find_partners([self._flatten(episode) for episode in episodes]).items():
+            self.partners[later] = earlier
         if self.extractor is not None:
             self.extractor.load_state_dict(_policy_features(policy).state_dict())
         if not self.is_policys_own:
-            self.standardizer.fit(self._flatten(observations))
+            self.standardizer.fit(self._measure(observations))
         self.fitted.fill_(True)
 
     @property
@@ -81,7 +88,11 @@ class StateEncoder(nn.Module):
         return self.fitted.device
 
     def forward(self, observations: PyTorchObs) -> Tensor:
-        return self.standardizer(self._flatten(observations))
+        return self.standardizer(self._measure(observations))
+
+    def _measure(self, observations: PyTorchObs) -> Tensor:
+        flat, has_partner = self._flatten(observations), self.partners >= 0
+        return flat - flat[:, self.partners] * has_partner if has_partner.any() else flat
 
     @th.no_grad()
     def _flatten(self, observations: PyTorchObs) -> Tensor:

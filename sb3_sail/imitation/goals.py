@@ -10,6 +10,7 @@ MIN_EPISODES = 4
 MIN_EXPLAINED = 0.8
 # In standard deviations. Less is rounding.
 MIN_CHANGE = 1e-3
+MIN_WANDER = 0.3
 
 
 def find_goals(episodes: Sequence[Tensor]) -> list[int]:
@@ -18,6 +19,12 @@ def find_goals(episodes: Sequence[Tensor]) -> list[int]:
     starts = th.stack([episode[0] for episode in episodes])
     is_goal = (changes < MIN_CHANGE) & ((starts - starts[0]).abs().amax(0) > MIN_CHANGE)
     return is_goal.nonzero()[:, 0].tolist() if len(episodes) >= MIN_EPISODES else []
+
+
+def wandering_origins(episodes: Sequence[Tensor], partners: Tensor) -> list[int]:
+    """Return the inputs that others are measured from, if they end somewhere else each time. Only the gaps matter."""
+    origins = [origin for origin in partners.unique().tolist() if origin >= 0 and partners[origin] < 0]
+    return [origin for origin in origins if th.stack([each[-1, origin] for each in episodes]).std() > MIN_WANDER]
 
 
 def goal_slopes(endings: Tensor, goals: list[int]) -> Tensor:

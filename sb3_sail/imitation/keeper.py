@@ -14,8 +14,17 @@ from sb3_sail.common.weights import Weights
 Record = list[tuple[float, float]]
 
 WEIGHTS = ("learner", "average", "candidate", "kept", "clone")
-COUNTS = ("steps", "judged_steps", "round_steps", "averaged_at", "candidate_at", "kept_at", "short_calls")
-FIELDS = (*COUNTS, "doubts_clone", "conditions")
+COUNTS = (
+    "steps",
+    "judged_steps",
+    "round_steps",
+    "last_round_at",
+    "averaged_at",
+    "candidate_at",
+    "kept_at",
+    "short_calls",
+)
+FIELDS = (*COUNTS, "age", "candidate_age", "doubts_clone", "conditions")
 RECORDS = ("candidate", "recent", "best", "clone")
 # A few episodes say little. Successive candidates are alike, so they share a record unless their own ones disagree.
 SHARED_ROUNDS = 3
@@ -26,6 +35,10 @@ MARGIN = 0.5
 TOLERANCE, OWN_ERRORS, SHARED_ERRORS = 0.03, 0.8, 1.5
 # At equal weights. The reward measures what the user wants, where the distance stands in for it.
 REWARD_PRIORITY = 4.0
+# Where episodes outlast this much learning, as among very many environments, a newer average takes over in mid-play.
+STALE_AGE = 24_000
+# Learning has settled when so many episodes all lie within this share of the best policy's gain over the clone.
+SETTLED_EPISODES, SETTLED_SHARE = 8, 0.05
 
 
 class Estimate(NamedTuple):
@@ -55,7 +68,8 @@ class Keeper:
     def __init__(self, places: Sequence[Tensor]) -> None:
         self.learner, self.average, self.candidate, self.kept, self.clone = (Weights(places) for _ in WEIGHTS)
         self.steps = self.judged_steps = self.round_steps = 0  # In the model's life, those judged, and in this round.
-        self.averaged_at = self.candidate_at = self.kept_at = 0  # The clone is of step 0.
+        self.last_round_at = self.averaged_at = self.candidate_at = self.kept_at = 0  # The clone is of step 0.
+        self.age = self.candidate_age = 0.0  # Steps as the default schedules count them.
         self.doubts_clone = False
         self.short_calls = 0  # Calls of `learn` in a row that reset the environments, and were shorter than an episode.
         self.conditions: tuple[int, ...] = ()
@@ -79,6 +93,8 @@ class Keeper:
         elapsed, self.averaged_at = self.steps - self.averaged_at, self.steps
         span = last_share * self.steps / 2
         self.average.blend(self.learner.values, elapsed / (elapsed + span) if span else 1.0, with_buffers=True)
+        if self.candidate_at and self.round_steps and self.age - self.candidate_age > STALE_AGE:
+            self._field(self.average, self.steps)
 
     def keep(self, weights: Weights, step: int) -> None:
         self.kept.assign(weights.values)
@@ -88,8 +104,12 @@ class Keeper:
     def nominate(self) -> None:
         """Choose who plays the next round: the average, unless more must be known of the clone."""
         is_clones_turn = self.doubts_clone or not self.records["clone"]
-        self.candidate.assign((self.clone if is_clones_turn else self.average).values)
-        self.candidate_at, self.round_steps, self.doubts_clone = 0 if is_clones_turn else self.steps, 0, False
+        self._field(*((self.clone, 0) if is_clones_turn else (self.average, self.steps)))
+        self.round_steps, self.doubts_clone = 0, False
+
+    def _field(self, weights: Weights, step: int) -> None:
+        self.candidate.assign(weights.values)
+        self.candidate_at, self.candidate_age = step, self.age
 
     def decide(self, distance_coef: float, reward_coef: float, logger: Logger) -> None:
         """End a round: keep the candidate or drop it, on its record."""
@@ -100,7 +120,7 @@ class Keeper:
         for name in ("candidate", "clone"):
             logger.record(f"sail/{name}_distance", np.mean(self.records[name], 0)[0])
         logger.record("sail/kept_at", self.kept_at)
-        self.records["candidate"] = []
+        self.records["candidate"], self.last_round_at = [], self.steps
 
     def _compare(self, coefs: np.ndarray) -> None:
         records = self.records
@@ -113,15 +133,22 @@ class Keeper:
         candidate, best, clone = (Estimate.of(records[name] or records["clone"], coefs) for name in RECORDS[1:])
         gain, doubt = clone.mean - candidate.mean, np.hypot(candidate.error, clone.error)
         beats_clone = gain > MARGIN * doubt and own.mean < clone.mean
-        self.doubts_clone = bool(
-            not beats_clone and gain > -doubt and len(records["clone"]) < 2 * len(records["recent"])
-        )
+        # A few lucky episodes must not keep the clone in its place for good.
+        n_wanted = len(records["recent"]) * (2 if gain > -doubt else 1)
+        self.doubts_clone = not beats_clone and len(records["clone"]) < n_wanted
         bar = best.mean + TOLERANCE * (clone.mean - best.mean)
         is_behind = own.exceeds(bar, best.error, OWN_ERRORS) or candidate.exceeds(bar, best.error, SHARED_ERRORS)
         if beats_clone and not is_behind:
             self.keep(self.candidate, self.candidate_at)
             if candidate.mean < best.mean:
                 records["best"] = records["recent"]
+
+    def has_settled(self) -> bool:
+        """Whether every episode of the last few rounds came about as near as the best policy's did."""
+        recent, best, clone = ([distance for distance, _ in self.records[name]] for name in RECORDS[1:])
+        if len(recent) < SETTLED_EPISODES or not best or self.records["candidate"]:
+            return False
+        return bool(max(recent) - np.mean(best) < SETTLED_SHARE * (np.mean(clone) - np.mean(best)))
 
     def state_dict(self) -> dict[str, Any]:
         weights = {name: getattr(self, name).values for name in WEIGHTS}

@@ -49,7 +49,7 @@ def _misses(phases: Tensor, landmark: int) -> Tensor:
 
 
 def gap_matrix(episodes: Sequence[Tensor]) -> Tensor:
-    """Return ``M`` such that ``standardised @ M`` holds, in the place of each input with a partner, their scaled gap."""
+    """Return ``M`` such that ``standardised @ M`` has each input's scaled gap to its partner in its place."""
     inputs = th.cat(list(episodes))
     spread, matrix = inputs.std(0), th.eye(inputs.shape[1], device=inputs.device)
     for later, earlier in find_partners(episodes).items():

@@ -9,7 +9,7 @@ class RandomStates:
     """Keeps the entries of each encoding that the ratio model reads, in half precision since they are saved."""
 
     def __init__(self, n_inputs: int, device: th.device) -> None:
-        self._n_inputs = n_inputs
+        self._n_inputs, self._device = n_inputs, device
         self.table = th.empty(0, n_inputs + 1, dtype=th.half, device=device)  # The last column marks terminal states.
 
     def __len__(self) -> int:
@@ -17,7 +17,8 @@ class RandomStates:
 
     def add(self, states: EncodedStates) -> None:
         rows = th.cat([states.encoded[:, : self._n_inputs], states.terminal[:, None]], 1)
-        self.table = th.cat([self.table, rows.half()])
+        self.table = th.cat([self.table.to(self._device), rows.half()])
 
     def read(self) -> EncodedStates | None:
-        return EncodedStates(self.table[:, :-1].float(), self.table[:, -1].bool()) if len(self) else None
+        table = self.table.to(self._device)  # `load` may have put it on another.
+        return EncodedStates(table[:, :-1].float(), table[:, -1].bool()) if len(self) else None

@@ -22,6 +22,7 @@ TERMINAL_WEIGHT = 21.0
 UNSHOWN_ENDING = 0.2
 # Where there are states of random play, they make up this share of those that the demonstrated ones are told from.
 RANDOM_SHARE = 0.8
+MAX_COMPARED = 2048
 
 
 class EncodedStates(NamedTuple):
@@ -137,5 +138,5 @@ def demonstration_distance(visited: Tensor, shown: Tensor) -> float:
 
     It runs both ways, so straying from the demonstrations counts, and so does missing a part of them.
     """
-    distances = th.cdist(visited, shown)
+    distances = th.cdist(visited[:: math.ceil(len(visited) / MAX_COMPARED)], shown)
     return float(distances.amin(0).mean() + distances.amin(1).mean()) / 2 / visited.shape[1] ** 0.5

@@ -19,9 +19,11 @@ from sb3_sail.demonstrations.fitting import FittedDemonstrations
 from sb3_sail.imitation.encoder import StateEncoder
 from sb3_sail.imitation.ratio import EncodedStates, RatioModel, demonstration_distance
 from sb3_sail.imitation.view import StateView
+from sb3_sail.policies import FIRST_STAGE
 
 # Longer demonstrations are sampled, so that an iteration's cost does not grow with them.
 MAX_STATES = 2048
+MAX_IMAGES = 32_768
 # The view is fitted to so many episodes at most, spread over all, and play is compared with them.
 MAX_EPISODES = 32
 VIEW_ARGUMENTS = list(inspect.signature(StateView).parameters)[1:]
@@ -47,14 +49,36 @@ class Reference:
         self.ratio_model = RatioModel(view, **model_kwargs).to(self._device)
         self.demonstrations: FittedDemonstrations | None = None
         self._fitted_to: tuple[Any, Any] = (None, None)
-        self._encoded: EncodedStates | None = None
+        self._policy = policy
+        self.shows_progress = False
+        self.forget()
 
     def show(self, demonstrations: Demonstrations | None, env: VecEnv | None) -> None:
         """Check the demonstrations against the environment, unless both are the ones from before."""
         if self._fitted_to[0] is not demonstrations or self._fitted_to[1] is not env:
             is_ready = demonstrations is not None and env is not None
             self.demonstrations = FittedDemonstrations(demonstrations, env) if is_ready else None  # type: ignore[arg-type]
-            self._fitted_to, self._encoded = (demonstrations, env), None
+            self._fitted_to = (demonstrations, env)
+            self.forget()
+
+    def forget(self) -> None:
+        """Drop what was worked out from the demonstrations, for a policy whose weights have been replaced."""
+        self._encoded: EncodedStates | None = None
+        self._first_stages: Tensor | None = None
+
+    def first_stages(self) -> Tensor:
+        """Return the output of the policy's first stage before each demonstrated step. That stage must stay fixed."""
+        steps = self.demonstrations
+        assert steps is not None
+
+        def columns(rows: np.ndarray) -> list[Tensor]:
+            outputs = self._policy.first_stage(to_tensors(steps.observations(rows), self._space, self._device))  # type: ignore[operator]
+            # Half precision keeps the table smaller than the images themselves.
+            return [outputs[FIRST_STAGE].half() if has_images(self._space) else outputs[FIRST_STAGE]]
+
+        if self._first_stages is None:
+            (self._first_stages,) = tabulate(columns, steps.n_steps, self.shows_progress)
+        return self._first_stages
 
     def observations(self, rows: np.ndarray | None = None) -> tuple[PyTorchObs, Tensor]:
         """Return the states that these demonstrated steps reached, or a sample of all, and which are terminal."""
@@ -69,11 +93,12 @@ class Reference:
     def states(self) -> EncodedStates:
         """Return a sample of the demonstrated states, encoded."""
         assert self.demonstrations is not None
-        if not has_images(self._space):
+        if self.encoder.is_policys_own or not has_images(self._space):
             return self.encode(self.sample_rows())
-        if self._encoded is None:  # The encoder is fixed, so each image passes through it once.
-            self._encoded = EncodedStates(*tabulate(self.encode, self.demonstrations.n_steps))
-        return self._encoded.take(th.as_tensor(self.sample_rows(), device=self._device))
+        if self._encoded is None:  # The encoder is fixed, so an image need pass through it only once.
+            rows = np.arange(self.demonstrations.n_steps)[:: math.ceil(self.demonstrations.n_steps / MAX_IMAGES)]
+            self._encoded = EncodedStates(*tabulate(lambda part: self.encode(rows[part]), len(rows)))
+        return self._encoded.sample(MAX_STATES) if len(self._encoded.terminal) > MAX_STATES else self._encoded
 
     def episodes(self) -> list[np.ndarray]:
         """Return the steps of each demonstration, or of some if there are many."""
@@ -88,25 +113,37 @@ class Reference:
         return random_rows(n_steps, MAX_STATES) if n_steps > MAX_STATES else np.arange(n_steps)
 
     def encode(self, rows: np.ndarray) -> EncodedStates:
-        observations, terminal = self.observations(rows)
-        return EncodedStates(self.encoder(observations), terminal)
+        """Return the states that these demonstrated steps reached."""
+        steps = self.demonstrations
+        assert steps is not None
+        if not (self.encoder.is_policys_own and self._absorbing):
+            observations, terminal = self.observations(rows)
+            return EncodedStates(self.encoder(observations), terminal)
+        # A step reaches the state before the next one, unless it is an episode's last.
+        following = (rows + 1) % steps.n_steps
+        second_stage = self._policy.pi_features_extractor.stages()[1]  # type: ignore[operator]
+        encoded = second_stage(self.first_stages()[following].float())
+        if len(last := np.flatnonzero(steps.episode_starts[following])):
+            encoded[last] = self.encoder(self.observations(rows[last])[0])
+        return EncodedStates(encoded, th.as_tensor(steps.terminals[rows], device=self._device))
 
     def fit_encoder(self, policy: ActorCriticPolicy, visited: PyTorchObs | None = None) -> None:
         """Fix the encoder and the view, once: on the demonstrations, or without any on the first visited states."""
         if self.encoder.fitted:
             return
         if self.demonstrations is not None:
-            self.encoder.fit(policy, self.observations()[0])
-            self._fit_view()
+            self._fit_to_demonstrations(policy)
         elif visited is not None:
             self.encoder.fit(policy, visited)
 
-    def _fit_view(self) -> None:
+    def _fit_to_demonstrations(self, policy: ActorCriticPolicy) -> None:
         # Goals and steadiness have a meaning for measured quantities, and none for symbols or a network's features.
         is_measured = self.encoder.extractor is None and any(np.dtype(p.dtype).kind == "f" for p in leaves(self._space))
-        episodes = [self.encode(steps).encoded for steps in self.episodes()] if is_measured else []
+        episodes = [self.observations(steps)[0] for steps in self.episodes()] if is_measured else []
+        view = self.ratio_model.view
+        self.encoder.fit(policy, self.observations()[0], episodes if view.follow_goals and view.shown.all() else ())
         last, terminal = self.encode(np.array([steps[-1] for steps in self.episodes()]))
-        self.ratio_model.view.fit(episodes, last[terminal])
+        view.fit([self.encoder(episode) for episode in episodes], last[terminal], self.encoder.partners)
 
     def log_closeness(self, logger: Logger, visited: EncodedStates, shown: EncodedStates) -> None:
         logger.record("sail/ratio_accuracy", self.ratio_model.accuracy(visited, shown))

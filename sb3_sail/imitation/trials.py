@@ -14,17 +14,20 @@ from torch import Tensor
 
 from sb3_sail.common.observations import map_observations, take
 from sb3_sail.demonstrations.episode import stack_rows
-from sb3_sail.imitation.distance import EpisodeDistance
+from sb3_sail.imitation.distance import EpisodeDistance, full_horizon
 from sb3_sail.imitation.keeper import Keeper
 from sb3_sail.imitation.reference import Reference
 
 # A round has at least so many episodes. It takes more while it has cost less than a few steps, or a share of all.
 MIN_EPISODES, MAX_EPISODES = 4, 64
 CHEAP_STEPS, CHEAP_SHARE = 500, 0.015
+# An episode is cut off after this much learning, in steps as the default schedules count them. That matters among
+# very many environments. As the run goes on the limit doubles, and stays under this share of each one's steps.
+LONGEST_ROUND, LONGEST_SHARE = 40_000, 0.25
 # Short calls that each reset the environments never see an episode end. After so many, they judge what they can see.
 SHORT_CALLS = 3
 # Of a run with so many steps, a user expects more than the clone.
-LONG_RUN = 50_000
+LONG_RUN, ROUNDS_TO_LEARN = 50_000, 3
 
 
 @dataclass
@@ -37,6 +40,7 @@ class _Episode:
 class Trials:
     """Runs one round of episodes at a time, and writes each into the candidate's record.
 
+    :param pace: What each step counts for in the model's age.
     :param share: Of all steps, about this share goes to judging.
     :param on_round_end: Called when the record is complete.
     """
@@ -44,44 +48,66 @@ class Trials:
     distance: EpisodeDistance
 
     def __init__(
-        self, keeper: Keeper, reference: Reference, n_envs: int, share: float, on_round_end: Callable[[], None]
+        self,
+        keeper: Keeper,
+        reference: Reference,
+        n_envs: int,
+        pace: float,
+        share: float,
+        on_round_end: Callable[[], None],
     ):
         self._keeper, self._reference, self._share, self._on_round_end = keeper, reference, share, on_round_end
+        self._first_limit = math.ceil(LONGEST_ROUND / (n_envs * pace))
         self._episodes: dict[int, _Episode] = {}
         self._ages = np.zeros(n_envs, dtype=int)  # Of each environment's present episode.
-        self._has_seen_an_end = self._is_on = False
+        self._has_seen_an_end = self._is_on = self._with_reward = False
+        self._time_limit: int | None = None
+        self._call_limit = math.inf
         self.lent = np.zeros(n_envs, dtype=bool)
 
     def prepare(self, time_limit: int | None, steps_each: int, resets: bool, is_on: bool, with_reward: bool) -> None:
         """Get ready for a call of ``learn`` that gives each environment so many steps, and may reset them first."""
-        keeper, shown, n_envs = self._keeper, self._reference.demonstrations, len(self.lent)
-        self.distance, self._is_on = EpisodeDistance(self._reference, time_limit), is_on
-        horizon = self.distance.horizon
-        if is_on and not keeper.steps and LONG_RUN / n_envs <= steps_each < 2 * horizon:
+        keeper, n_envs = self._keeper, len(self.lent)
+        self._time_limit, self._is_on, self._with_reward, self._call_limit = time_limit, is_on, with_reward, math.inf
+        horizon = self._horizon()
+        if not keeper.steps and LONG_RUN / n_envs <= steps_each < ROUNDS_TO_LEARN * horizon:
             warnings.warn(
-                f"Each of the {n_envs:,} environments gets {steps_each:,} steps, and judging the clone and then a "
-                f"candidate can take {2 * horizon:,}. The run may hand back the clone: use fewer environments or more "
-                "steps.",
+                f"Each of the {n_envs:,} environments gets only {steps_each:,} steps, too few to learn and to judge "
+                f"the result. Use fewer environments, or at least {ROUNDS_TO_LEARN * horizon * n_envs:,} steps.",
                 stacklevel=5,
             )
         if steps_each:
             keeper.short_calls = keeper.short_calls + 1 if resets and steps_each < horizon else 0
         if keeper.short_calls >= SHORT_CALLS:
-            horizon = min([steps_each or horizon, *keeper.conditions[:1]])
-            self.distance = EpisodeDistance(self._reference, time_limit, horizon)
-
-        conditions = (horizon, 0 if shown is None else shown.n_steps, int(with_reward), int(is_on))
-        if have_changed := conditions != keeper.conditions:
-            keeper.judge_under(conditions, self._share)
-        if resets or have_changed:
-            self._ages *= not resets
+            self._call_limit = min([steps_each or horizon, *keeper.conditions[:1]])
+        self._ages *= not resets
+        if self._set_conditions() or resets:
             self.abandon()
+
+    def _horizon(self) -> int:
+        grown = LONGEST_SHARE * self._keeper.last_round_at / len(self.lent) / self._first_limit
+        limit = self._first_limit * 2 ** int(math.log2(max(grown, 1)))
+        return int(min(full_horizon(self._reference, self._time_limit), limit, self._call_limit))
+
+    def _set_conditions(self) -> bool:
+        """Set up the measure, and return whether it differs from the one that the keeper's records are in."""
+        shown = self._reference.demonstrations
+        self.distance = EpisodeDistance(self._reference, self._horizon())
+        conditions = (self.distance.horizon, 0 if shown is None else shown.n_steps, self._with_reward, self._is_on)
+        if have_changed := conditions != self._keeper.conditions:
+            self._keeper.judge_under(conditions, self._share)
+        return have_changed
+
+    def _end_round(self) -> None:
+        self._on_round_end()
+        if self._horizon() != self.distance.horizon:
+            self._set_conditions()
 
     def abandon(self) -> None:
         """Give up the episodes under way. Their round ends if it has enough others."""
         self._episodes, self.lent[:] = {}, False
         if self._is_on and self._n_begun and not self._needs_episodes():
-            self._on_round_end()
+            self._end_round()
 
     @th.no_grad()
     def act(self, policy: ActorCriticPolicy, observations: Any, tensors: PyTorchObs, drawn: Tensor) -> Tensor:
@@ -89,7 +115,7 @@ class Trials:
         if not (self._is_on and (self._reference.encoder.fitted or self._reference.demonstrations is None)):
             return drawn
         # Where no episode has ever ended, waiting for a new one may be in vain.
-        may_be_endless = self.distance.time_limit is None and not self._has_seen_an_end
+        may_be_endless = self._time_limit is None and not self._has_seen_an_end
         begins = self._ages % self.distance.horizon == 0 if may_be_endless else self._ages == 0
         for env in np.flatnonzero(begins & ~self.lent).tolist():
             if not self._has_room():
@@ -139,7 +165,7 @@ class Trials:
         distance = self.distance(map_observations(stack_rows, *episode.observations), episode.length, terminated)
         self._keeper.records["candidate"].append((distance, episode.total_reward))
         if not self._episodes and not self._needs_episodes():
-            self._on_round_end()
+            self._end_round()
 
 
 def _copy(observations: Any, env: int) -> Any:

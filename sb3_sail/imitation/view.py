@@ -6,7 +6,7 @@ import torch as th
 from torch import Tensor, nn
 
 from sb3_sail.common.arguments import require_range
-from sb3_sail.imitation.goals import find_goals, goal_slopes
+from sb3_sail.imitation.goals import find_goals, goal_slopes, wandering_origins
 
 # More inputs than this share the weight of so many. Distances, and with them the ratio's sharpness, grow with it.
 MAX_TOTAL_WEIGHT = 24.0
@@ -48,7 +48,7 @@ class StateView(nn.Module):
     ) -> None:
         super().__init__()
         require_range("ratio_kwargs['steadiness']", steadiness, 0)
-        self._follow_goals, self._steadiness, self._merge_endings = follow_goals, steadiness, merge_endings
+        self.follow_goals, self._steadiness, self._merge_endings = follow_goals, steadiness, merge_endings
         shown = th.ones(n_inputs) if inputs is None else th.zeros(n_inputs).index_fill(0, th.tensor(inputs), 1)
         self.register_buffer("shown", shown, persistent=False)
         self.register_buffer("weights", th.ones(n_inputs))
@@ -65,7 +65,7 @@ class StateView(nn.Module):
 
     def forward(self, encoded: Tensor, terminal: Tensor) -> Tensor:
         states = encoded[..., : len(self.weights)]
-        if self._follow_goals:
+        if self.follow_goals:
             states = states - states[..., self.goals] @ self.goal_slopes
         states = states * (self.weights * self.shown)
         if self.ending_reach > 0:
@@ -74,14 +74,19 @@ class StateView(nn.Module):
             states[terminal] = self.ending.where(is_alike, endings)
         return states
 
-    def fit(self, episodes: Sequence[Tensor], endings: Tensor) -> None:
-        """Adapt to the encodings of demonstrated episodes, of which there may be none, and of terminal states."""
+    def fit(self, episodes: Sequence[Tensor], endings: Tensor, partners: Tensor | None = None) -> None:
+        """Adapt to the encodings of demonstrated episodes, of which there may be none, and of terminal states.
+
+        :param partners: The encoder's.
+        """
         episodes = [episode[:, : len(self.weights)] * self.shown for episode in episodes]
-        if self._follow_goals and episodes and (goals := find_goals(episodes)[:MAX_RANK]):
+        if self.follow_goals and episodes and (goals := find_goals(episodes)[:MAX_RANK]):
             self.goals[: len(goals)] = self.goals.new_tensor(goals)
             self.goal_slopes[: len(goals)] = goal_slopes(th.stack([episode[-1] for episode in episodes]), goals)
         if self._steadiness and episodes:
             self._fit_weights(episodes)
+        if partners is not None and episodes:
+            self.weights[wandering_origins(episodes, partners)] = 0
         if self._merge_endings and len(endings) >= MIN_ENDINGS:
             self._fit_endings(endings[:MAX_RANK])
 

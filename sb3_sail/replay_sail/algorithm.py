@@ -227,7 +227,8 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
             return 0
         if self.gradient_steps is not None:
             return self.gradient_steps if self.gradient_steps >= 0 else n_transitions
-        n_updates, self._unused_transitions = divmod(self._unused_transitions + n_transitions, TRANSITIONS_PER_UPDATE)
+        counted = self._unused_transitions + round(n_transitions * self._pace)
+        n_updates, self._unused_transitions = divmod(counted, TRANSITIONS_PER_UPDATE)
         return n_updates
 
     def load_replay_buffer(self, path: str | pathlib.Path | io.BufferedIOBase, truncate_last_traj: bool = True) -> None:
@@ -330,7 +331,7 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
             self.reference.log_closeness(self.logger, self._recent_states(2048, newest=2048), self._shown)
 
     def _recent_states(self, n: int, newest: int = RATIO_WINDOW) -> EncodedStates:
-        runs = sample_runs(self._buffer, n, 1, self._normalizer, newest)
+        runs = sample_runs(self._buffer, n, 1, self._normalizer, round(newest / self._pace))
         return EncodedStates(self.reference.encoder(runs.reached), runs.terminal[0])
 
     def _update_critic(self, batch: Minibatch) -> None:

@@ -13,14 +13,14 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, PyTorchObs, Schedule
-from stable_baselines3.common.utils import FloatSchedule, obs_as_tensor
+from stable_baselines3.common.utils import FloatSchedule
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
 from sb3_sail.base import ImitationAlgorithm
 from sb3_sail.common.arguments import require_arguments, require_choice, require_count, require_range
 from sb3_sail.common.extractors import Extractor, is_fixed
-from sb3_sail.common.observations import CHUNK_SIZE, concatenate, has_images, require_finite, take
+from sb3_sail.common.observations import CHUNK_SIZE, concatenate, has_images, require_finite, take, to_tensors
 from sb3_sail.defaults import DEFAULTS, Row, completed
 from sb3_sail.demonstrations import Demonstrations
 from sb3_sail.heads import HEADS, Head, HeadContext, NeuralHead
@@ -225,7 +225,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     def _setup_policy(self) -> None:
         # Also after `load`, which may bring another number of environments.
         if self.n_steps == self._default_n_steps:
-            self.n_steps = self._default_n_steps = math.ceil(self.rollout_size / self.n_envs)
+            self.n_steps = self._default_n_steps = math.ceil(self.rollout_size / (self.n_envs * self._pace))
         super()._setup_policy()
 
     def _setup_model(self) -> None:
@@ -236,7 +236,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         n_parameters, encoder = sum(p.numel() for p in self._learning.values()), self.reference.encoder
         context = HeadContext(self.observation_space, encoder.n_features, n_parameters, self.device)
         self.head = self._head_class(context, **self.head_kwargs).to(self.device)
-        self._estimator = GradientEstimator(self.head, self.reference, self.window_batches)
+        self._estimator = GradientEstimator(self.head, self.reference, self.window_batches, self._pace)
         self._random_states = RandomStates(encoder.n_ratio_inputs, self.device)
         # Old images would take much memory, and a pass through the CNN each.
         keeps_images = has_images(self.observation_space) and not has_fixed_features(self.policy)
@@ -291,7 +291,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
             if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
                 self._reset_noise(env.num_envs)
             require_finite(self._last_obs, "observation", self.num_timesteps)
-            obs_tensor = obs_as_tensor(self._last_obs, self.device)  # type: ignore[arg-type]
+            obs_tensor = to_tensors(self._last_obs, self.observation_space, self.device)
+            self._notes.seen.append(obs_tensor)
             drawn, log_probs = self._draw(obs_tensor)
             self._notes.explored.append(~self._trials.lent)
             clipped_actions = for_environment(drawn, self.policy)
@@ -408,7 +409,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
     def _draw_rows(self, steps: Steps) -> Tensor:
-        return th.randperm(len(steps.actions), device=self.device)[: self.n_steps * self.n_envs]
+        return th.randperm(len(steps.actions), device=self.device)[: round(self.n_steps * self.n_envs * self._pace)]
 
     def _run_epoch(self, loss: PolicyLoss, surrogate: Surrogate) -> bool:
         """Pass over as many steps as a batch has, and return whether the policy is still within ``target_kl``."""

@@ -18,10 +18,13 @@ TRANSITIONS_PER_RATIO_UPDATE = 128
 
 
 class GradientEstimator:
-    """Keeps a window of recent transitions, on which it trains the ratio model and the head."""
+    """Keeps a window of recent transitions, on which it trains the ratio model and the head.
 
-    def __init__(self, head: Head, reference: Reference, n_batches: int) -> None:
-        self._head, self._reference = head, reference
+    :param pace: What each new transition counts for, in the number of their updates.
+    """
+
+    def __init__(self, head: Head, reference: Reference, n_batches: int, pace: float) -> None:
+        self._head, self._reference, self._pace = head, reference, pace
         self._batches = Window(n_batches)
         self.is_solved = False
 
@@ -37,13 +40,13 @@ class GradientEstimator:
     def update_ratio(self, shown: EncodedStates, random: EncodedStates | None) -> None:
         """Teach the ratio model, and put its estimates in the window."""
         visited = self._window.visited
-        for _ in range(math.ceil(len(self._scores) / TRANSITIONS_PER_RATIO_UPDATE)):
+        for _ in range(math.ceil(self._pace * len(self._scores) / TRANSITIONS_PER_RATIO_UPDATE)):
             self._reference.ratio_model.update(visited, shown, random)
         self._with_ratio(self._window.states)
 
     def update_head(self, gamma: float, trace_decay: float) -> float:
         """Improve the head's features, solve for its output layer, and return the relative TD error."""
-        n_updates = math.ceil(len(self._scores) / self._head.transitions_per_update)
+        n_updates = math.ceil(self._pace * len(self._scores) / self._head.transitions_per_update)
         self._head.learn_features(self._window, n_updates, gamma, trace_decay)
         error = self._head.solve(self._window, self._scores, gamma, trace_decay)
         self.is_solved = True

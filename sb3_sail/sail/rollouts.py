@@ -37,6 +37,7 @@ class StepNotes:
         self._observations: list[Any] = []
         self._terminal: list[bool] = []
         self.explored: list[np.ndarray] = []
+        self.seen: list[PyTorchObs] = []  # As the policy saw them, so that they cross to the device only once.
 
     def note(self, time: int, new_obs: Any, dones: np.ndarray, infos: list[dict[str, Any]], num_timesteps: int) -> None:
         for env in np.flatnonzero(dones).tolist() if self._absorbing else ():
@@ -49,8 +50,8 @@ class StepNotes:
     def read(self, buffer: RolloutBuffer, last_obs: Any, rewards: np.ndarray) -> Rollout:
         """Join the full buffer, the observations that follow it, and the episodes' ends."""
         n_envs, n_steps = buffer.n_envs, buffer.buffer_size * buffer.n_envs
-        parts = [buffer.observations, last_obs, *self._observations]
-        tensors = [to_tensors(part, buffer.observation_space, buffer.device) for part in parts]
+        parts = [last_obs, *self._observations]
+        tensors = [*self.seen, *(to_tensors(part, buffer.observation_space, buffer.device) for part in parts)]
         observations = map_observations(lambda *rows: th.cat([row.to(rows[0].dtype) for row in rows]), *tensors)
 
         before = np.arange(n_steps).reshape(-1, n_envs)

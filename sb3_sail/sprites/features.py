@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from torch import Tensor
@@ -133,6 +134,13 @@ class SpriteFeatures(Extractor):
         offsets = _resample(correlations, self.to_offsets, self.to_offsets)
         # Without the root, a large object's correlation with itself is all that a network notices.
         return th.cat([self._roaming(salient), places.flatten(1), (offsets.flatten(1).relu() + ROOT_FLOOR).sqrt()], 1)
+
+
+def shows_ball(stacks: np.ndarray) -> bool:
+    """Whether ``SpriteFeatures`` would track a ball and its paddles in these stacks of bytes."""
+    features = SpriteFeatures(spaces.Box(0, 255, stacks.shape[1:], np.uint8))
+    features.fit(th.as_tensor(stacks) / 255)
+    return features.tracker.has_ball
 
 
 def _without_cuts(stacks: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ def test_what_a_rollout_convolves_lines_up_with_its_buffer():
 def test_convolved_demonstrations_are_scored_as_their_frames_are():
     model = on_frames(pretrain_steps=30).learn(0)
     losses = []
-    for cached in (False, True):
+    for cached in (None, model.reference.first_stages):
         th.manual_seed(0)
         observations, actions = (
             action_term := ActionTerm(model.policy, model.reference.demonstrations, cached)

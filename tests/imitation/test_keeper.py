@@ -144,7 +144,7 @@ def test_calls_that_each_reset_and_are_shorter_than_an_episode_still_beat_the_cl
 
 
 def test_a_long_run_spread_over_too_many_environments_says_so_at_the_start():
-    with pytest.warns(UserWarning, match="1,024 environments gets 98 steps.*can take 120"):
+    with pytest.warns(UserWarning, match="1,024 environments gets only 98 steps.*at least 184,320"):
         reacher(SAIL, n_envs=1024).learn(100_000, lambda *_: False)
 
 

@@ -87,7 +87,7 @@ def test_the_transport_cost_is_that_of_the_best_pairing():
 
 def test_a_fall_costs_the_share_of_the_episode_that_it_forfeits():
     model = quick(SAIL, Noise(), demonstrations=Demonstrations.from_arrays(np.ones((101, 3)), np.zeros((100, 2))))
-    distance = EpisodeDistance(model.learn(1).reference, time_limit=100)
+    distance = EpisodeDistance(model.learn(1).reference, 100)
     assert distance(np.ones((101, 3)), 100, False) == pytest.approx(0, abs=1e-3)
     assert distance(np.ones((31, 3)), 30, True) == pytest.approx(0.7 * FARTHEST, abs=1e-3)
 

@@ -105,7 +105,7 @@ def _section(path: Path, settings: dict[str, Any], key: str, wanted: Collection[
 
 def _located(name: str, folder: Path) -> str:
     """Bundled names and Minari ids are not paths."""
-    return str((folder / name).resolve()) if (folder / name).exists() else name
+    return next((str(path.resolve()) for path in (folder / name, folder / "demos" / name) if path.exists()), name)
 
 
 def _listed(value: Any) -> list[Any]:
@@ -133,6 +133,9 @@ def run_jobs(
     # `python -m` would put the current folder first on the path, and a settings file may have come with modules.
     path = f"{sys.path!r} + [folder for folder in sys.path if folder]"
     start = f"import sys; sys.path[:] = {path}; from sb3_sail.cli import main; sys.exit(main())"
+    # Runs side by side take one core each, unless their settings say otherwise.
+    shares_cores = ray_address or min(processes, len(waiting)) > 1
+    start = "import os; os.environ.setdefault('OMP_NUM_THREADS', '1'); " * bool(shares_cores) + start
     failed = []
     with ExitStack() as stack:
         if ray_address:

@@ -4,13 +4,15 @@ import math
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_sail.experiments.errors import UsageError, require
@@ -42,38 +44,57 @@ def check_window(task: Task, render_mode: str, purpose: str) -> None:
             raise UsageError(f"{purpose} needs a display, and there is none")
 
 
+class Camera:
+    """A watcher that hands on frames of an evaluation's first episode."""
+
+    def __init__(self, task: Task, take_frame: Callable[[np.ndarray], Any]) -> None:
+        with task.make_env() as env:
+            _check_renders(env, task, "rgb_array")
+            steps_per_second = env.metadata.get("render_fps") or 30
+            self._is_headless_mujoco = _is_mujoco(env) and not has_display()
+        if self._is_headless_mujoco:
+            os.environ["MUJOCO_GL"] = _headless_backend(os.environ.get("MUJOCO_GL"))
+        self._stride = math.ceil(steps_per_second / MAX_FRAMES_PER_SECOND)
+        self._take_frame, self._step = take_frame, 0
+        self.frames_per_second = steps_per_second / self._stride
+
+    def __call__(self, episode: int, env: VecEnv, observation: Any) -> None:
+        if episode != 0:
+            return
+        if self._step == 0 and self._is_headless_mujoco:
+            _simplify_scene(env.get_attr("unwrapped")[0].model)
+        if self._step % self._stride == 0:
+            self._take_frame(env.env_method("render")[0])
+        self._step += 1
+
+
 @contextmanager
-def filming(task: Task, path: Path) -> Iterator[Watcher]:
-    """Give a watcher that films an evaluation's first episode."""
-    if path.suffix.lower() != ".mp4":
-        raise UsageError(f"videos are written as MP4, so {path} must end in .mp4")
+def filming(task: Task, path: Path, play_beside: Callable[[Watcher], Any] | None = None) -> Iterator[Watcher]:
+    """Give a watcher that films an evaluation's first episode.
+
+    :param play_beside: Plays an episode for the left half of the film. The one that ends first stays on its last frame.
+    """
+    if path.suffix.lower() not in (".mp4", ".gif"):
+        raise UsageError(f"videos are written as MP4 or GIF, so {path} must end in .mp4 or .gif")
     require("imageio_ffmpeg", "imageio[ffmpeg]", "A video")
     imageio = require("imageio.v2", "imageio[ffmpeg]", "A video")
-    with task.make_env() as env:
-        _check_renders(env, task, "rgb_array")
-        steps_per_second = env.metadata.get("render_fps") or 30
-        headless_mujoco = _is_mujoco(env) and not has_display()
-    if headless_mujoco:
-        os.environ["MUJOCO_GL"] = _headless_backend(os.environ.get("MUJOCO_GL"))
-    stride = math.ceil(steps_per_second / MAX_FRAMES_PER_SECOND)
-    step = 0
+    left: deque[np.ndarray] = deque()
+    right: deque[np.ndarray] = deque(maxlen=1)
 
-    with (
-        atomically(path) as partial,
-        imageio.get_writer(partial, fps=steps_per_second / stride, macro_block_size=2) as writer,
-    ):
+    def write(frame: np.ndarray) -> None:
+        right.append(frame)
+        writer.append_data(np.hstack([left.popleft() if len(left) > 1 else left[0], frame]) if left else frame)
 
-        def film(episode: int, env: VecEnv, observation: Any) -> None:
-            nonlocal step
-            if episode != 0:
-                return
-            if step == 0 and headless_mujoco:
-                _simplify_scene(env.get_attr("unwrapped")[0].model)
-            if step % stride == 0:
-                writer.append_data(env.env_method("render")[0])
-            step += 1
-
-        yield film
+    camera = Camera(task, write)
+    if play_beside is not None:
+        play_beside(Camera(task, left.append))
+    rate = camera.frames_per_second
+    is_gif = path.suffix.lower() == ".gif"
+    settings = {"duration": 1000 / rate, "loop": 0} if is_gif else {"fps": rate, "macro_block_size": 2}
+    with atomically(path) as partial, imageio.get_writer(partial, **settings) as writer:
+        yield camera
+        while len(left) > 1:
+            write(right[0])
 
 
 def _check_renders(env: gym.Env, task: Task, render_mode: str) -> None:
