@@ -47,6 +47,8 @@ DEFAULTS: dict[str, dict[str, Row]] = {
         "Box actions": {
             "learning_rate": Decay(1.5e-3, half_life=100_000, warm_up=12_000),
             "window_batches": 14,
+            "batch_size": 512,
+            "n_epochs": 10,
             "average_last": 0.35,
             "surrogate": "least-squares",
             "gamma": 0.99,

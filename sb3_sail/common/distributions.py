@@ -5,6 +5,7 @@ The algorithms check observations and gradients themselves.
 """
 
 import math
+from functools import cached_property
 
 import torch as th
 from stable_baselines3.common.distributions import CategoricalDistribution, DiagGaussianDistribution, Distribution
@@ -13,6 +14,8 @@ from torch.distributions import Categorical, Normal
 from torch.nn import functional as F
 
 from sb3_sail.common.layers import Rescaler
+
+LOG_ROOT_TAU = math.log(math.tau) / 2
 
 
 def clipped_mean(mean: Tensor, std: Tensor, low: Tensor, high: Tensor) -> Tensor:
@@ -24,15 +27,22 @@ def clipped_mean(mean: Tensor, std: Tensor, low: Tensor, high: Tensor) -> Tensor
 
 
 class UncheckedGaussian(DiagGaussianDistribution):
+    """It takes half the operations of torch's. On a small batch, each costs more than its arithmetic."""
+
     def proba_distribution(self, mean_actions: Tensor, log_std: Tensor) -> "UncheckedGaussian":
-        self._mean, self._log_std, self._std = mean_actions, log_std, log_std.exp()
-        self.distribution = Normal(mean_actions, self._std, validate_args=False)
+        self.mean, self.std, self._log_std = mean_actions, log_std.exp(), log_std
+        self.__dict__.pop("distribution", None)
         return self
 
+    @cached_property
+    def distribution(self) -> Normal:  # type: ignore[override]
+        return Normal(self.mean, self.std, validate_args=False)
+
+    def sample(self) -> Tensor:
+        return self.mean.addcmul(self.std, th.randn_like(self.mean))
+
     def log_prob(self, actions: Tensor) -> Tensor:
-        # torch's takes twice the operations, and each costs more than its arithmetic.
-        constant = self._log_std.sum(-1) + self.action_dim * math.log(2 * math.pi) / 2
-        return -0.5 * ((actions - self._mean) / self._std).square().sum(-1) - constant
+        return -0.5 * ((actions - self.mean) / self.std).square().sum(-1) - (self._log_std + LOG_ROOT_TAU).sum(-1)
 
 
 class ClippedGaussian(UncheckedGaussian):
@@ -47,8 +57,10 @@ class ClippedGaussian(UncheckedGaussian):
         self._rescaler = rescaler
 
     def mode(self) -> Tensor:
-        mean, std = self._mean, self._std.detach()
-        return th.where(self._rescaler.bounded, clipped_mean(mean, std, self._rescaler.low, self._rescaler.high), mean)
+        rescaler = self._rescaler
+        return clipped_mean(self.mean, self.std.detach(), rescaler.low, rescaler.high).where(
+            rescaler.bounded, self.mean
+        )
 
 
 class UncheckedCategorical(CategoricalDistribution):

@@ -40,6 +40,7 @@ class RunKeeper(BaseCallback):
         earlier = [row for row in run.evaluations() if row["steps"] <= model.num_timesteps]
         self._last_evaluated: int = earlier[-1]["steps"] if earlier else -1
         self._seconds: float = earlier[-1]["seconds"] if earlier else 0.0
+        self._evaluated_policy: int | None = None  # The same one would play the same episodes again.
         self._last_saved = -math.inf
         self._steps_learned_from = 0
         self._learning_since = time.monotonic()
@@ -105,7 +106,9 @@ class RunKeeper(BaseCallback):
         self._seconds += time.monotonic() - self._learning_since
         settings, steps = self.run.settings, self.model.num_timesteps
         normalization = Normalization.of(self.model.get_vec_normalize_env())
-        figures = evaluate(self.model, settings.task, settings.eval_episodes, normalization)
+        if self.model.kept_at != self._evaluated_policy or normalization is not None:
+            self._figures = evaluate(self.model, settings.task, settings.eval_episodes, normalization)
+        figures, self._evaluated_policy = self._figures, self.model.kept_at
         when = {"quarter": self._quarter(steps), "steps": steps, "seconds": self._seconds}
         self.run.add_evaluation(when | {"kept_at": self.model.kept_at} | figures)
         self._last_evaluated = steps

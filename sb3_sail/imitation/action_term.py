@@ -9,6 +9,7 @@ from stable_baselines3.common.distributions import Distribution
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
+from torch.nn import functional as F
 
 from sb3_sail.common.distributions import ClippedGaussian
 from sb3_sail.common.observations import random_rows, to_tensors
@@ -61,11 +62,10 @@ class ActionUnits:
     def overshoot(self, distribution: Distribution) -> Tensor:
         """Return each row's penalty on means so far out that nearly every action is clipped, and nothing pulls back."""
         if isinstance(distribution, ClippedGaussian):
-            gaussian = distribution.distribution
-            reach = self.scale(gaussian.mean).abs() - MARGIN_IN_STDS * gaussian.stddev.detach() / self.half_range
+            mean, limit = distribution.mean, self.half_range.add(distribution.std.detach(), alpha=MARGIN_IN_STDS)
         else:
-            reach = self.scale(distribution.mode()).abs()
-        return (reach - 1).relu().square().mean(1)
+            mean, limit = distribution.mode(), self.half_range
+        return (F.relu((mean - self.center).abs() - limit) / self.half_range).square().mean(1)
 
 
 class ActionTerm:

@@ -114,6 +114,16 @@ class Trials:
         """Borrow environments whose episodes begin, and put the candidate's actions in the place of the drawn ones."""
         if not (self._is_on and (self._reference.encoder.fitted or self._reference.demonstrations is None)):
             return drawn
+        if self._has_room():
+            self._borrow(observations)
+        if not self._episodes:
+            return drawn
+        rows = th.tensor(list(self._episodes), device=drawn.device)
+        with self._keeper.candidate.worn():
+            drawn[rows] = policy.get_distribution(take(tensors, rows)).mode()
+        return drawn
+
+    def _borrow(self, observations: Any) -> None:
         # Where no episode has ever ended, waiting for a new one may be in vain.
         may_be_endless = self._time_limit is None and not self._has_seen_an_end
         begins = self._ages % self.distance.horizon == 0 if may_be_endless else self._ages == 0
@@ -123,10 +133,6 @@ class Trials:
             if not self._n_begun:
                 self._keeper.nominate()
             self._episodes[env], self.lent[env] = _Episode([_copy(observations, env)]), True
-        if rows := list(self._episodes):
-            with self._keeper.candidate.worn():
-                drawn[rows] = policy.get_distribution(take(tensors, rows)).mode()
-        return drawn
 
     @property
     def _n_begun(self) -> int:
