@@ -45,7 +45,7 @@ DEFAULTS: dict[str, dict[str, Row]] = {
             "policy_kwargs": {},
         },
         "Box actions": {
-            "learning_rate": Decay(1.5e-3, half_life=100_000, warm_up=12_000),
+            "learning_rate": Decay(2e-3, half_life=100_000, warm_up=12_000),
             "window_batches": 14,
             "batch_size": 512,
             "n_epochs": 10,

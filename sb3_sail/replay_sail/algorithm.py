@@ -42,6 +42,8 @@ CRITIC_WARM_UP = 500
 RATIO_WINDOW = 20_000
 # Values of about 10, which Adam reaches quickly and resolves finely.
 GAIN_SCALE = 0.3
+# The policy is held to its running mean by a spring, so only what the critic goes on saying moves it far.
+STIFFNESS = 5.0
 TERMS = ("state", "reward")
 
 
@@ -367,10 +369,13 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         self._update_learning_rate(self.policy.optimizer)
         self._scale_noise()
         observations, states, actions, _ = batch
+        with th.no_grad(), self.keeper.average.worn():
+            settled = self._output(self.policy.get_distribution(observations), len(states))
 
         def return_terms(distribution: Distribution, _: Tensor) -> dict[str, Tensor]:
-            coefs = self._return_coefs.items()
-            return {name: coef * self._value_loss(distribution, states, TERMS.index(name)) for name, coef in coefs}
+            output, coefs = self._output(distribution, len(states)), self._return_coefs.items()
+            terms = {name: coef * self._value_loss(output, states, TERMS.index(name)) for name, coef in coefs}
+            return terms | {"distance": STIFFNESS / 2 * (output - settled).square().sum(1).mean()}
 
         loss = self._policy_loss()
         terms = loss.terms(observations, actions, return_terms)
@@ -379,15 +384,19 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         loss.descend(self.policy.optimizer, terms)
         self.policy.set_training_mode(False)
 
-    def _value_loss(self, distribution: Distribution, states: Tensor, term: int) -> Tensor:
+    def _output(self, distribution: Distribution, n: int) -> Tensor:
+        """Return the first rows' probabilities, or their Box actions as the critic takes them."""
+        if self._action_units is None:
+            return distribution.distribution.probs[:n]  # type: ignore[union-attr]
+        return self._action_units.scale(distribution.mode()[:n])
+
+    def _value_loss(self, output: Tensor, states: Tensor, term: int) -> Tensor:
         """Return a loss whose gradient ascends one of the critic's values, at unit size."""
         if self._action_units is None:
-            output = distribution.distribution.probs[: len(states)]  # type: ignore[union-attr]
             with th.no_grad():
                 values = self.critic.action_values(states)[..., term]
                 slope = values - (output * values).sum(1, keepdim=True)
         else:
-            output = self._action_units.scale(distribution.mode()[: len(states)])
             actions = output.detach().clamp(-1, 1).requires_grad_()
             (slope,) = th.autograd.grad(self.critic(states, actions)[:, term].sum(), actions)
         return -(output * slope).sum(1).mean() / slope.square().sum(1).mean().sqrt().clamp_min(1e-8)

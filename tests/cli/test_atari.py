@@ -1,8 +1,11 @@
+from functools import cache
+
+import gymnasium as gym
 import numpy as np
 import pytest
 
 from sb3_sail import SAIL, Demonstrations
-from sb3_sail.envs.atari import make_atari
+from sb3_sail.envs.atari import make_atari, make_atari_vec
 from sb3_sail.experiments.errors import UsageError
 from sb3_sail.experiments.settings import TrainSettings
 from sb3_sail.experiments.tasks import Task
@@ -91,10 +94,18 @@ def test_the_preset_leaves_out_what_the_users_network_or_frames_cannot_do(frame_
     assert settings.algo_kwargs.keys() & {"ratio_input", "freeze_convolutions"} == kept
 
 
+@cache
+def random_game(game):
+    env = make_atari(f"ALE/{game}-v5", max_num_frames_per_episode=2400)
+    env.action_space.seed(0)
+    return Demonstrations.record(lambda _: env.action_space.sample(), env, 1, seed=0)
+
+
 @pytest.mark.parametrize(
     ("settings", "extractor"),
     [
         ({}, "SpriteFeatures"),
+        ({"task": Task("ALE/Riverraid-v5")}, "SmallCNN"),
         ({"algo_kwargs": {"policy_kwargs": {"net_arch": [32]}, "state_coef": 0}}, "SpriteFeatures"),
         ({"algo_kwargs": {"ratio_input": "features"}}, "SmallCNN"),
         ({"algo_kwargs": {"freeze_convolutions": False}}, "SmallCNN"),
@@ -104,10 +115,11 @@ def test_the_preset_leaves_out_what_the_users_network_or_frames_cannot_do(frame_
         ({"task": Task("ALE/Pong-v5", frame_stack=1)}, "SmallCNN"),
     ],
 )
-def test_the_preset_has_sprite_features_unless_the_settings_need_a_cnn(settings, extractor):
-    completed = TrainSettings(**{"task": Task("ALE/Pong-v5"), "demonstrations": None} | settings).with_preset()
+def test_the_preset_tracks_a_ball_unless_there_is_none_or_the_settings_need_a_cnn(settings, extractor):
+    settings = TrainSettings(**{"task": Task("ALE/Pong-v5"), "demonstrations": None} | settings)
+    completed = settings.with_preset(random_game(settings.task.env_id[4:-3]))
     assert completed.algo_kwargs["policy_kwargs"]["features_extractor_class"].endswith(extractor)
-    assert completed.algo_kwargs["action_coef"] == {"SpriteFeatures": 0.05, "SmallCNN": 1.0}[extractor]
+    assert completed.algo_kwargs["action_coef"] == {"SpriteFeatures": 0.05, "SmallCNN": 0.5}[extractor]
 
 
 @pytest.mark.parametrize(("flag", "is_frozen"), [("", True), ("--states-only", False)])
@@ -117,3 +129,33 @@ def test_convolutions_that_nothing_has_cloned_are_not_frozen(command, quick, fla
     cnn = f"--set policy_kwargs.features_extractor_class={SMALL_CNN}"
     command(f"train --env ALE/Pong-v5 --demos pong.npz {flag} --steps 0 {quick} {small} {cnn} --out run")
     assert SAIL.load("run/model.zip").freeze_convolutions == is_frozen
+
+
+def test_the_threaded_emulator_shows_the_frames_that_were_recorded():
+    games = make_atari_vec("ALE/Pong-v5", 2, n_threads=1)
+    games.reset()
+    stacks = np.array([games.step(np.zeros(2, int))[0][0] for _ in range(60)])
+    np.testing.assert_array_equal(stacks[10, -2], stacks[9, -1])
+    court = np.s_[15:80, 20:64]  # Without the score and the paddles.
+    recorded = np.median(random_game("Pong")[0].observations[..., 0], 0)
+    np.testing.assert_array_equal(np.median(stacks[:, -1], 0)[court], recorded[court])
+
+
+@pytest.mark.parametrize(("game", "n_terminal", "n_cut_off"), [("Breakout", 5, 0), ("Pong", 0, 1)])
+def test_in_training_only_a_lost_life_is_terminal(game, n_terminal, n_cut_off):
+    games, endings = make_atari_vec(f"ALE/{game}-v5", 1, n_threads=1), []
+    games.seed(0)
+    games.reset()
+    while not any("episode" in info for info in endings):
+        _, _, (done,), (info,) = games.step(np.array([FIRE]))
+        endings += [info] * done
+    is_cut_off = [info.get("TimeLimit.truncated", False) for info in endings]
+    assert (is_cut_off.count(False), is_cut_off.count(True)) == (n_terminal, n_cut_off)
+    assert all(info["terminal_observation"].shape == (4, 84, 84) for info in endings)
+
+
+def test_single_frames_fit_a_vector_environment_that_stacks_by_itself():
+    shown = random_game("Pong")
+    model = SAIL("CnnPolicy", gym.make_vec("ALE/Pong-v5", 2), demonstrations=shown)
+    stack = model.reference.demonstrations.observations(np.array([50]))[0]
+    np.testing.assert_array_equal(stack, shown[0].observations[47:51, ..., 0])

@@ -110,3 +110,11 @@ def test_mujoco_without_a_backend_names_the_packages(command, refused, quick, he
     os.environ["MUJOCO_GL"] = "crayons"
     assert "apt-get install" in refused("evaluate run --video hopper.mp4")
     assert not Path("hopper.mp4").exists()
+
+
+def test_a_film_beside_the_clone_has_two_halves(command, quick):
+    cloned_run(command, quick, "CartPole-v1")
+    command("evaluate run --episodes 1 --video pair.gif --beside-clone")
+    frames = imageio.mimread("pair.gif", memtest=False)
+    assert len(frames) > 3 and frames[-1].shape[:2] == (400, 1200)
+    np.testing.assert_array_equal(*np.hsplit(frames[-1], 2))  # This run is its own clone.

@@ -12,6 +12,7 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sb3_sail import SAIL, Demonstrations, ReplaySAIL
+from sb3_sail.defaults import PRESETS
 from sb3_sail.experiments.evaluation import format_mean
 from sb3_sail.experiments.run_folder import RunFolder
 from sb3_sail.experiments.settings import TrainSettings
@@ -231,3 +232,26 @@ def test_help_does_not_import_torch(start):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "Usage: sb3-sail" in done.stdout
     assert "typer" in imported and "torch" not in imported
+
+
+@pytest.mark.parametrize(("flag", "steps"), [("", 66), ("--steps 128", 128)])
+def test_a_run_that_was_given_no_steps_ends_once_it_has_settled(command, train_line, monkeypatch, flag, steps):
+    monkeypatch.setitem(PRESETS["default"]["sail"], "steps", 132)
+    monkeypatch.setattr("sb3_sail.imitation.keeper.Keeper.has_settled", lambda _: True)
+    command(f"{train_line.replace('--steps 128', flag)} --out run")
+    assert RunFolder("run").is_finished() and RunFolder("run").evaluations()[-1]["steps"] == steps
+    command("train --resume run --steps 192")
+    assert RunFolder("run").evaluations()[-1]["steps"] >= 192
+
+
+def test_several_cores_give_the_run_that_one_does(command, train_line):
+    for threads in (1, 2):
+        command(f"{train_line} --n-envs 8 --set keep_best=false --threads {threads} --out run{threads}")
+    one, two = (RunFolder(f"run{threads}").evaluations()[-1]["returns"] for threads in (1, 2))
+    assert two == pytest.approx(one, rel=1e-3) != RunFolder("run1").evaluations()[0]["returns"]
+
+
+def test_the_demo_starts_from_a_clone_that_falls_and_leaves_a_picture(command):
+    printed = command("demo --steps 0 --out run").out
+    assert float(printed.split("Clone:")[1].split()[0]) < 0.5
+    assert Path("run/clone-and-result.png").read_bytes().startswith(b"\x89PNG")

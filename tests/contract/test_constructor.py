@@ -1,4 +1,5 @@
 import inspect
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -16,7 +17,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv
 from sb3_sail import SAIL, DemonstrationError, ReplaySAIL
 from sb3_sail.defaults import DEFAULTS
 from sb3_sail.heads import Head
-from tests.toys import STEPS, TORQUE, Log, Noise, learns, quick, random_demonstrations, weights
+from tests.toys import IMAGE, STEPS, TORQUE, VECTOR, Log, Noise, learns, quick, random_demonstrations, weights
 
 
 def parameters(cls):
@@ -291,3 +292,14 @@ def test_without_demonstrations_a_warning_says_that_it_learns_from_reward(algori
         model = quick(algorithm, demonstrations=None)
     assert model.reward_coef == 1
     assert quick(algorithm).reward_coef == 0
+
+
+@pytest.mark.parametrize(
+    ("space", "arguments", "on_cpu"),
+    [(VECTOR, {}, True), (VECTOR, {"policy_kwargs": {"net_arch": [1024]}}, False), (IMAGE, {}, False)],
+)
+def test_auto_leaves_the_accelerator_to_large_networks(algorithm, monkeypatch, space, arguments, on_cpu):
+    monkeypatch.setattr("stable_baselines3.common.base_class.get_device", lambda _: th.device("meta"))
+    monkeypatch.setattr(algorithm, "_setup_policy", lambda model: sys.exit(model.device.type))
+    with pytest.raises(SystemExit, match="cpu" if on_cpu else "meta"):
+        quick(algorithm, Noise(space), device="auto", **arguments)

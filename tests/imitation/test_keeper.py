@@ -18,7 +18,11 @@ SCATTER = [-0.01, 0.01, -0.02, 0.02]
 
 
 def kept_after(*rounds, reward_coef=0.0):
-    """Play rounds of (distance, return), the clone's first, and return which round's weights the policy has."""
+    return keeper_after(*rounds, reward_coef=reward_coef).kept_at
+
+
+def keeper_after(*rounds, reward_coef=0.0):
+    """Play rounds of (distance, return), the clone's first. The weights of each are its number."""
     place = th.nn.Parameter(th.zeros(()))
     keeper = Keeper([place])
     for index, (distance, paid) in enumerate(rounds):
@@ -28,7 +32,7 @@ def kept_after(*rounds, reward_coef=0.0):
         keeper.records["candidate"] = [(distance + noise, paid + noise) for noise in SCATTER]
         keeper.decide(1.0, reward_coef, Logger(None, []))
     assert keeper.kept_at == place.item()
-    return keeper.kept_at
+    return keeper
 
 
 @pytest.mark.parametrize(
@@ -197,3 +201,34 @@ def test_short_rounds_of_loading_and_learning_add_up():
         model = reloaded(model.learn(160), env=model.env, demonstrations=model.demonstrations)
     # Each round waits for one minibatch of steps, and the first two for `learning_starts`.
     assert model._n_updates == (120 + 2 * (160 - 15)) // 8
+
+
+@pytest.mark.parametrize(
+    ("distances", "expected"),
+    [([1.5, 0.3], False), ([1.5, 0.3, 0.31], True), ([1.5, 0.3, 0.31, 0.8], False), ([1.5, 1.6, 1.6], False)],
+)
+def test_it_has_settled_when_rounds_in_a_row_are_all_as_good_as_the_best(distances, expected):
+    assert keeper_after(*((distance, 0.0) for distance in distances)).has_settled() == expected
+
+
+def test_a_lucky_clone_plays_again_until_its_record_is_as_long_as_the_candidates():
+    keeper = keeper_after((0.2, 0.0), (1.0, 0.0), (1.0, 0.0))
+    keeper.nominate()
+    assert keeper.candidate_at == 0
+
+
+def test_environments_beyond_a_limit_add_no_updates_and_no_age(algorithm, monkeypatch):
+    monkeypatch.setattr("sb3_sail.base.MAX_COUNTED_ENVS", 4)
+    shape = {"n_steps": None, "rollout_size": 32} if algorithm is SAIL else {"learning_starts": 0, "batch_size": 4}
+    models = [reacher(algorithm, n_envs, keep_best=False, **shape).learn(16 * n_envs) for n_envs in (4, 32)]
+    few, many = ([model.keeper.age, *(s["step"] for s in model.policy.optimizer.state.values())] for model in models)
+    assert few == many and few[0] == 64 and few[1] > 0
+
+
+def test_where_an_episode_spans_much_learning_it_is_cut_short_and_newer_weights_take_over(monkeypatch):
+    monkeypatch.setattr("sb3_sail.imitation.trials.LONGEST_ROUND", 80)
+    monkeypatch.setattr("sb3_sail.imitation.keeper.STALE_AGE", 40)
+    model, played = reacher(SAIL, 8, n_steps=2), []
+    model.learn(8 * 200, lambda *_: played.append((model._trials.distance.horizon, model.keeper.candidate_at)) or True)
+    assert list(dict.fromkeys(horizon for horizon, _ in played)) == [10, 20, 40]
+    assert any(at % (8 * 20) for _, at in played)  # Episodes, and so rounds, begin every 20 steps.

@@ -97,3 +97,14 @@ def test_sb3s_own_policy_gets_the_same_features():
 @pytest.mark.skipif(not th.cuda.is_available(), reason="needs a GPU")
 def test_it_learns_on_a_gpu():
     assert learns(on_sprites(device="cuda"))
+
+
+def test_demonstrations_are_encoded_once_and_as_the_encoder_would(monkeypatch):
+    model, sizes = on_sprites(), []
+    first_stage = model.policy.first_stage
+    monkeypatch.setattr(model.policy, "first_stage", lambda frames: sizes.append(len(frames)) or first_stage(frames))
+    model.learn(STEPS).learn(STEPS)
+    reference = model.reference
+    assert sizes.count(reference.demonstrations.n_steps) == 1
+    frames, terminal = reference.observations()
+    th.testing.assert_close(tuple(reference.states()), (reference.encoder(frames), terminal), atol=1e-2, rtol=0)
