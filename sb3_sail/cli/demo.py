@@ -36,7 +36,7 @@ def demo(
     run = training.train(settings, out, progress_bar=True, report=options.say)
 
     shown, evaluations = source.load(), run.evaluations()
-    (expert,) = episode_returns(shown) or ()
+    expert = np.sum(episode_returns(shown) or ())
     print("\nRandom play scores 0, and the demonstrator 1.")
     for name, evaluation in (("Clone", evaluations[0]), ("SAIL", evaluations[-1])):
         print(f"{name + ':':<7}{(evaluation['mean_return'] - RANDOM_RETURN) / (expert - RANDOM_RETURN):.2f}")

@@ -100,7 +100,7 @@ class VecFromGymnasium(VecEnv):
         return [wrapper_class is Monitor for _ in self._get_indices(indices)]
 
     def get_images(self) -> Sequence[np.ndarray | None]:
-        return self.env.render() or ()
+        return self.env.render() or ()  # type: ignore[return-value]
 
     def close(self) -> None:
         self.env.close()

@@ -94,7 +94,7 @@ class TrainSettings:
         with closing(BaseAlgorithm._wrap_env(self.task.make_vec_env(1, self.seed))) as env:
             steps = FittedDemonstrations(demonstrations, env)
             rows = np.arange(0, steps.n_steps, math.ceil(steps.n_steps / MAX_STATES))
-            return is_frame_stack(env.observation_space) and shows_ball(steps.observations(rows))
+            return is_frame_stack(env.observation_space) and shows_ball(np.asarray(steps.observations(rows)))
 
     def _that_suits(self, preset: dict[str, Any], has_actions: bool) -> dict[str, Any]:
         """The preset, less the arguments that need cloning, or a network or frame stack that these settings replace."""

@@ -45,7 +45,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     It clones the demonstrations, then makes both their actions and their states likely under the policy.
     An argument left at ``None`` takes its value from ``sb3_sail.defaults``. Those not listed here are as in PPO.
 
-    :param n_steps: Steps for each environment in a batch. By default, ``rollout_size`` divided among them
+    :param n_steps: Steps for each environment in a batch. By default, ``rollout_size`` divided among up to 512
     :param n_epochs: Passes after each batch, over as many steps as it has
     :param gamma: Discount of the backward recursion. Below 1, terminal states are absorbing
     :param gae_lambda: Trace decay of backward TD
