@@ -90,8 +90,9 @@ def test_record_train_evaluate_and_plot_share_the_pipeline(command, quick):
     ],
 )
 def test_the_preset_leaves_out_what_the_users_network_or_frames_cannot_do(frame_stack, arguments, kept):
-    settings = TrainSettings(Task("ALE/Pong-v5", frame_stack=frame_stack), None, algo_kwargs=arguments).with_preset()
-    assert settings.algo_kwargs.keys() & {"ratio_input", "freeze_convolutions"} == kept
+    settings = TrainSettings(Task("ALE/Pong-v5", frame_stack=frame_stack), None, algo_kwargs=arguments)
+    completed = settings.with_preset(random_game("Riverraid"))
+    assert completed.algo_kwargs.keys() & {"ratio_input", "freeze_convolutions"} == kept
 
 
 @cache
@@ -148,7 +149,7 @@ def test_in_training_only_a_lost_life_is_terminal(game, n_terminal, n_cut_off):
     games.reset()
     while not any("episode" in info for info in endings):
         _, _, (done,), (info,) = games.step(np.array([FIRE]))
-        endings += [info] * done
+        endings += [info] if done else []
     is_cut_off = [info.get("TimeLimit.truncated", False) for info in endings]
     assert (is_cut_off.count(False), is_cut_off.count(True)) == (n_terminal, n_cut_off)
     assert all(info["terminal_observation"].shape == (4, 84, 84) for info in endings)

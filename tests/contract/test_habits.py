@@ -182,6 +182,6 @@ def test_a_users_extractor_is_fitted_run_once_a_state_and_chooses_what_the_ratio
     assert extractor.scale == max(np.abs(episode["observations"][1:]).max() for episode in shown)
     extractor.n_rows = 0
     model.learn(32)
-    assert extractor.n_rows == 100 + 32 + 2  # The demonstrated steps, the rollout, an episode's end and the last state.
+    assert extractor.n_rows == 32 + 2  # The rollout, an episode's end and the last state: no demonstrated step again.
     plain, moved, nearer = model.log_ratio(np.float32([[0, 0, 1, 1], [1, 1, 1, 1], [0, 0, 0, 0]]))
     assert plain == moved != nearer

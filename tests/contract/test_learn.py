@@ -62,7 +62,8 @@ def test_a_callback_that_returns_false_stops_it_and_it_can_go_on(algorithm):
     assert model.learn(STEPS).num_timesteps == STEPS
 
 
-def test_without_judging_the_policy_is_the_running_mean_of_the_learners_weights(algorithm):
+def test_without_judging_the_policy_is_the_running_mean_of_the_learners_weights(algorithm, monkeypatch):
+    monkeypatch.setattr("sb3_sail.replay_sail.algorithm.STIFFNESS", 0)  # Or the mean would steer the learner.
     pace = {"n_steps": 16} if algorithm is SAIL else {"train_freq": 16, "gradient_steps": 4}
     plain, averaged = (quick(algorithm, **pace, average_last=share).learn(0) for share in (0, 0.5))
     expected = weights(plain.policy)

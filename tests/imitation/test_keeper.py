@@ -227,6 +227,7 @@ def test_environments_beyond_a_limit_add_no_updates_and_no_age(algorithm, monkey
 
 def test_where_an_episode_spans_much_learning_it_is_cut_short_and_newer_weights_take_over(monkeypatch):
     monkeypatch.setattr("sb3_sail.imitation.trials.LONGEST_ROUND", 80)
+    monkeypatch.setattr("sb3_sail.imitation.trials.CHEAP_STEPS", 0)
     monkeypatch.setattr("sb3_sail.imitation.keeper.STALE_AGE", 40)
     model, played = reacher(SAIL, 8, n_steps=2), []
     model.learn(8 * 200, lambda *_: played.append((model._trials.distance.horizon, model.keeper.candidate_at)) or True)

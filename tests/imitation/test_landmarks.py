@@ -54,7 +54,7 @@ def cloned():
 
 def test_the_gap_lets_the_clone_steer_where_no_thing_ever_lay(monkeypatch):
     def error():
-        states = carrying(-1.6, 0.2)
+        states = carrying(0.3, -0.2) + np.float32([2, 2, 2, 0, 2])
         wanted = np.tanh(3 * (states[:, THING] - states[:, HAND]))
         return np.abs(cloned().predict(states, deterministic=True)[0][:, 0] - wanted).mean()
 
