@@ -52,7 +52,7 @@ def make_atari_vec(env_id: str, n_envs: int, frame_stack: int = 4, n_threads: in
 
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     of_id = {name: value for name, value in gym.spec(env_id).kwargs.items() if name in VECTOR_ARGUMENTS}
-    settings = of_id | env_kwargs | {"stack_num": 1, "frameskip": FRAME_SKIP, "reward_clipping": False}
+    settings: dict[str, Any] = of_id | env_kwargs | {"stack_num": 1, "frameskip": FRAME_SKIP, "reward_clipping": False}
     games = ale_py.AtariVectorEnv(num_envs=n_envs, num_threads=n_threads, autoreset_mode="SameStep", **settings)
     return LivesAsEpisodes(VecFrameStack(VecFromGymnasium(games), frame_stack, "first"))
 
