@@ -24,6 +24,7 @@ CHEAP_STEPS, CHEAP_SHARE = 500, 0.015
 # An episode is cut off after this much learning, in steps as the default schedules count them. That matters among
 # very many environments. As the run goes on the limit doubles, and stays under this share of each one's steps.
 LONGEST_ROUND, LONGEST_SHARE = 40_000, 0.25
+MIN_LIMIT = 160  # Steps. A clone follows the demonstration for a while, so on fewer it is hard to beat.
 # Short calls that each reset the environments never see an episode end. After so many, they judge what they can see.
 SHORT_CALLS = 3
 # Of a run with so many steps, a user expects more than the clone.
@@ -57,7 +58,7 @@ class Trials:
         on_round_end: Callable[[], None],
     ):
         self._keeper, self._reference, self._share, self._on_round_end = keeper, reference, share, on_round_end
-        self._first_limit = math.ceil(LONGEST_ROUND / (n_envs * pace))
+        self._first_limit = max(MIN_LIMIT, math.ceil(LONGEST_ROUND / (n_envs * pace)))
         self._episodes: dict[int, _Episode] = {}
         self._ages = np.zeros(n_envs, dtype=int)  # Of each environment's present episode.
         self._has_seen_an_end = self._is_on = self._with_reward = False
@@ -84,10 +85,13 @@ class Trials:
         if self._set_conditions() or resets:
             self.abandon()
 
-    def _horizon(self) -> int:
+    @property
+    def _limit(self) -> int:
         grown = LONGEST_SHARE * self._keeper.last_round_at / len(self.lent) / self._first_limit
-        limit = self._first_limit * 2 ** int(math.log2(max(grown, 1)))
-        return int(min(full_horizon(self._reference, self._time_limit), limit, self._call_limit))
+        return self._first_limit * 2 ** int(math.log2(max(grown, 1)))
+
+    def _horizon(self) -> int:
+        return int(min(full_horizon(self._reference, self._time_limit), self._limit, self._call_limit))
 
     def _set_conditions(self) -> bool:
         """Set up the measure, and return whether it differs from the one that the keeper's records are in."""
@@ -124,8 +128,8 @@ class Trials:
         return drawn
 
     def _borrow(self, observations: Any) -> None:
-        # Where no episode has ever ended, waiting for a new one may be in vain.
-        may_be_endless = self._time_limit is None and not self._has_seen_an_end
+        # Where no episode has ever ended, a new one may not begin before the run is over.
+        may_be_endless = not self._has_seen_an_end and (self._time_limit or math.inf) > 2 * self._limit
         begins = self._ages % self.distance.horizon == 0 if may_be_endless else self._ages == 0
         for env in np.flatnonzero(begins & ~self.lent).tolist():
             if not self._has_room():

@@ -227,9 +227,18 @@ def test_environments_beyond_a_limit_add_no_updates_and_no_age(algorithm, monkey
 
 def test_where_an_episode_spans_much_learning_it_is_cut_short_and_newer_weights_take_over(monkeypatch):
     monkeypatch.setattr("sb3_sail.imitation.trials.LONGEST_ROUND", 80)
+    monkeypatch.setattr("sb3_sail.imitation.trials.MIN_LIMIT", 1)
     monkeypatch.setattr("sb3_sail.imitation.trials.CHEAP_STEPS", 0)
     monkeypatch.setattr("sb3_sail.imitation.keeper.STALE_AGE", 40)
     model, played = reacher(SAIL, 8, n_steps=2), []
     model.learn(8 * 200, lambda *_: played.append((model._trials.distance.horizon, model.keeper.candidate_at)) or True)
     assert list(dict.fromkeys(horizon for horizon, _ in played)) == [10, 20, 40]
     assert any(at % (8 * 20) for _, at in played)  # Episodes, and so rounds, begin every 20 steps.
+
+
+def test_where_no_episode_ends_within_the_run_candidates_take_over_from_the_learner_in_mid_play(monkeypatch):
+    monkeypatch.setattr("sb3_sail.imitation.trials.LONGEST_ROUND", 1)
+    monkeypatch.setattr("sb3_sail.imitation.trials.MIN_LIMIT", 30)
+    monkeypatch.setattr("sb3_sail.imitation.trials.CHEAP_STEPS", 0)
+    model = quick(SAIL, make_vec_env("Pendulum-v1", 32), n_steps=2, keep_best=True).learn(32 * 62)
+    assert model.keeper.records["clone"] and model.keeper.records["recent"]  # Its episodes take 200 steps.
