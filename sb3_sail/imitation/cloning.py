@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import preprocess_obs
+from stable_baselines3.common.utils import update_learning_rate
 from torch import nn
 from tqdm.auto import trange
 
@@ -21,6 +22,10 @@ LEARNING_RATE = 1e-3
 FALLBACK_ACTION_COEF = 0.06
 # A CNN's last weights play far worse than their mean over this last share of cloning.
 AVERAGE_LAST = 0.5
+# Where the whole image changes, as in a scrolling game, full steps at the start leave a CNN blind for good.
+WARM_UP = 0.2
+# Among so few inputs none is to spare, and the prior on sparsity would only blur the fit.
+FEW_INPUTS = 3
 
 
 def clone(loss: PolicyLoss, reference: Reference, n_updates: int, sparsity: float, progress_bar: bool) -> float:
@@ -33,15 +38,18 @@ def clone(loss: PolicyLoss, reference: Reference, n_updates: int, sparsity: floa
     policy, parameters = loss.policy, list(loss.parameters.values())
     optimizer = th.optim.Adam(parameters, LEARNING_RATE, fused=True)
     average = Weights(parameters)
-    n_unaveraged = int((1 - AVERAGE_LAST) * n_updates) if has_images(policy.observation_space) else n_updates - 1
+    sees_images = has_images(policy.observation_space)
+    n_unaveraged = int((1 - AVERAGE_LAST) * n_updates) if sees_images else n_updates - 1
     coef = loss.action_coef or FALLBACK_ACTION_COEF
     first_layer = next(policy.mlp_extractor.policy_net.children(), None)
     policy.set_training_mode(True)
     with _seeing_gaps(policy, first_layer, reference):
         for update in trange(1, 1 + n_updates, desc="Cloning", disable=not progress_bar):
+            if sees_images:
+                update_learning_rate(optimizer, LEARNING_RATE * min(1.0, update / (WARM_UP * n_updates)))
             error = loss.action_term.loss(policy)
             terms = {"action": coef * error}
-            if sparsity and isinstance(first_layer, nn.Linear):
+            if sparsity and isinstance(first_layer, nn.Linear) and first_layer.in_features > FEW_INPUTS:
                 terms["sparsity"] = coef * sparsity / len(loss.action_term) * first_layer.weight.norm(dim=0).sum()
             loss.descend(optimizer, terms)
             if update > n_unaveraged:

@@ -15,6 +15,8 @@ from sb3_sail.imitation.reference import Reference
 N_POINTS = 256
 # No two states are further apart than this, in standard deviations. Standing still is at about 1.3 from a gait.
 FARTHEST = 2.0
+# The cost of a step at which one episode is over and the other is not. When it ends says more than how it looks.
+MISTIMED = 3 * FARTHEST
 # An episode is judged on at most this many times the longest demonstration's steps, or on so many if there is none.
 PATIENCE, DEFAULT_HORIZON = 3, 1000
 # It is compared with the few demonstrations whose mean state is nearest.
@@ -30,8 +32,8 @@ class Track(NamedTuple):
 
 def transport_cost(first: Track, second: Track) -> float:
     """Return the mean distance between paired states, under the best pairing: the Wasserstein distance."""
-    costs = (th.cdist(first.states, second.states)).clamp(max=FARTHEST)
-    table = costs.masked_fill(first.resting[:, None] != second.resting, FARTHEST).cpu().numpy()
+    costs = th.cdist(first.states, second.states).clamp(max=FARTHEST)
+    table = costs.masked_fill(first.resting[:, None] != second.resting, MISTIMED).cpu().numpy()
     return float(table[linear_sum_assignment(table)].mean())
 
 

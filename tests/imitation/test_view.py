@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from sb3_sail import SAIL, Demonstrations
 from sb3_sail.envs import gantry
-from sb3_sail.imitation.distance import FARTHEST, EpisodeDistance, Track, transport_cost
+from sb3_sail.imitation.distance import MISTIMED, EpisodeDistance, Track, transport_cost
 from sb3_sail.imitation.goals import find_goals, goal_slopes
 from sb3_sail.imitation.view import MIN_ENDING_SPREAD, StateView, _axes, _oddness
 from tests.toys import STEPS, VECTOR, Noise, quick
@@ -79,7 +79,7 @@ def test_the_transport_cost_is_that_of_the_best_pairing():
     first, second = (Track(0.3 * th.randn(5, 2), th.arange(5) >= n) for n in (4, 2))
 
     def cost(i, j):
-        return (first.states[i] - second.states[j]).norm() if first.resting[i] == second.resting[j] else FARTHEST
+        return (first.states[i] - second.states[j]).norm() if first.resting[i] == second.resting[j] else MISTIMED
 
     best = min(np.mean([cost(i, j) for i, j in enumerate(order)]) for order in permutations(range(5)))
     assert transport_cost(first, second) == pytest.approx(best, rel=1e-5)
@@ -89,7 +89,7 @@ def test_a_fall_costs_the_share_of_the_episode_that_it_forfeits():
     model = quick(SAIL, Noise(), demonstrations=Demonstrations.from_arrays(np.ones((101, 3)), np.zeros((100, 2))))
     distance = EpisodeDistance(model.learn(1).reference, 100)
     assert distance(np.ones((101, 3)), 100, False) == pytest.approx(0, abs=1e-3)
-    assert distance(np.ones((31, 3)), 30, True) == pytest.approx(0.7 * FARTHEST, abs=1e-3)
+    assert distance(np.ones((31, 3)), 30, True) == pytest.approx(0.7 * MISTIMED, abs=1e-3)
 
 
 @pytest.mark.parametrize("gamma", [0.99, 1.0])
