@@ -1,4 +1,5 @@
 import os
+from contextlib import closing
 from pathlib import Path
 
 import gymnasium as gym
@@ -12,6 +13,7 @@ from sb3_sail.experiments.errors import UsageError
 from sb3_sail.experiments.evaluation import format_mean
 from sb3_sail.experiments.media import video
 from sb3_sail.experiments.run_folder import RunFolder
+from sb3_sail.experiments.tasks import Task
 
 
 @pytest.fixture
@@ -103,6 +105,16 @@ def test_mujoco_films_without_a_display(command, quick, headless):
         assert film.get_meta_data()["fps"] == pytest.approx(125 / 3, abs=0.01)
         assert film.count_frames() == 2
         assert film.get_data(0).std() > 20
+
+    task, frames = Task("Hopper-v5"), []
+    with closing(task.make_vec_env(1, 0, render_mode="rgb_array")) as env:
+        env.reset()
+        env.env_method("render")
+        (hopper,) = env.get_attr("unwrapped")
+        hopper.set_state(hopper.init_qpos + np.eye(6)[0] * 20, hopper.init_qvel)
+        video.Camera(task, frames.append)(0, env, None)
+    red, _, blue = np.moveaxis(frames[0].astype(int), -1, 0)
+    assert (red > blue + 30).sum() > 500  # The camera has followed its brown body for 20 metres.
 
 
 def test_mujoco_without_a_backend_names_the_packages(command, refused, quick, headless):

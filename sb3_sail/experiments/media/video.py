@@ -6,7 +6,7 @@ import subprocess
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -52,6 +52,7 @@ class Camera:
             _check_renders(env, task, "rgb_array")
             steps_per_second = env.metadata.get("render_fps") or 30
             self._is_headless_mujoco = _is_mujoco(env) and not has_display()
+            self._follows_body = _is_mujoco(env) and not any("camera" in name for name in task.env_kwargs)
         if self._is_headless_mujoco:
             os.environ["MUJOCO_GL"] = _headless_backend(os.environ.get("MUJOCO_GL"))
         self._stride = math.ceil(steps_per_second / MAX_FRAMES_PER_SECOND)
@@ -63,6 +64,8 @@ class Camera:
             return
         if self._step == 0 and self._is_headless_mujoco:
             _simplify_scene(env.get_attr("unwrapped")[0].model)
+        if self._step == 0 and self._follows_body:
+            _use_tracking_camera(env.get_attr("unwrapped")[0])
         if self._step % self._stride == 0:
             self._take_frame(env.env_method("render")[0])
         self._step += 1
@@ -111,6 +114,12 @@ def _simplify_scene(model: Any) -> None:
     model.light_castshadow[:] = 0
     model.mat_reflectance[:] = 0
     model.vis.quality.offsamples = 0
+
+
+def _use_tracking_camera(env: Any) -> None:
+    """Some versions of Gymnasium pass over a model's own camera, and a walker then leaves the picture."""
+    with suppress(KeyError):
+        env.mujoco_renderer.camera_id = env.model.camera("track").id
 
 
 @cache
