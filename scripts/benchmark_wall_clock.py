@@ -25,7 +25,6 @@ def run_command(tree: Path, *arguments: object) -> str:
 
 def measure(job: Job, tree: Path) -> tuple[float, float]:
     """Return the seconds that the whole command takes, and its result's score."""
-    assert job.expert is not None and job.random is not None
     flags = dict(flag.removeprefix("--").split("=", 1) for flag in job.flags)
     with TemporaryDirectory() as folder:
         demos, out = Path(folder, "demos.npz"), Path(folder, "run")
@@ -36,7 +35,7 @@ def measure(job: Job, tree: Path) -> tuple[float, float]:
         )
         seconds = time.perf_counter() - start
         figures = json.loads(run_command(ROOT, "evaluate", out, "--episodes", N_EPISODES, "--json"))
-    return seconds, (figures["mean_return"] - job.random) / (job.expert - job.random)
+    return seconds, job.score(figures)
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """Cloning: the policy's first updates, on the action term alone."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,7 @@ from torch import nn
 from tqdm.auto import trange
 
 from sb3_sail.common.observations import has_images
+from sb3_sail.common.schedules import Decay
 from sb3_sail.common.weights import Weights
 from sb3_sail.imitation.landmarks import gap_matrix
 from sb3_sail.imitation.policy_loss import PolicyLoss
@@ -40,13 +42,13 @@ def clone(loss: PolicyLoss, reference: Reference, n_updates: int, sparsity: floa
     average = Weights(parameters)
     sees_images = has_images(policy.observation_space)
     n_unaveraged = int((1 - AVERAGE_LAST) * n_updates) if sees_images else n_updates - 1
+    learning_rate = Decay(LEARNING_RATE, half_life=math.inf, warm_up=WARM_UP * n_updates if sees_images else 0)
     coef = loss.action_coef or FALLBACK_ACTION_COEF
     first_layer = next(policy.mlp_extractor.policy_net.children(), None)
     policy.set_training_mode(True)
     with _seeing_gaps(policy, first_layer, reference):
         for update in trange(1, 1 + n_updates, desc="Cloning", disable=not progress_bar):
-            if sees_images:
-                update_learning_rate(optimizer, LEARNING_RATE * min(1.0, update / (WARM_UP * n_updates)))
+            update_learning_rate(optimizer, learning_rate(update))
             error = loss.action_term.loss(policy)
             terms = {"action": coef * error}
             if sparsity and isinstance(first_layer, nn.Linear) and first_layer.in_features > FEW_INPUTS:

@@ -43,14 +43,17 @@ class Job:
             raise UsageError(f"{run.path} holds a run with other settings; move it, or choose another --out")
         return run.exists() and run.is_finished()
 
+    def score(self, evaluation: dict[str, Any]) -> float:
+        if self.expert is not None and self.random is not None:
+            return (evaluation["mean_return"] - self.random) / (self.expert - self.random)
+        if evaluation.get("success_rate") is None:
+            raise UsageError(f"the task {self.task} reports no success, so give its `expert` and `random` returns")
+        return evaluation["success_rate"]
+
     def rows(self, out: Path) -> Iterator[Row]:
         for evaluation in run_folder(self, out).evaluations():
             mean_return, success_rate = evaluation["mean_return"], evaluation.get("success_rate")
-            score = success_rate
-            if self.expert is not None and self.random is not None:
-                score = (mean_return - self.random) / (self.expert - self.random)
-            if score is None:
-                raise UsageError(f"the task {self.task} reports no success, so give its `expert` and `random` returns")
+            score = self.score(evaluation)
             figures = round(evaluation["seconds"], 1), float(f"{mean_return:.6g}"), round(score, 3), success_rate
             yield Row(self.task, self.algorithm, self.seed, evaluation["steps"], *figures)
 
