@@ -31,7 +31,6 @@ from sb3_sail.common.schedules import Decay
 from sb3_sail.common.soap import Soap
 from sb3_sail.defaults import Row, completed
 from sb3_sail.demonstrations import Demonstrations
-from sb3_sail.demonstrations.fitting import time_limit_of
 from sb3_sail.envs.vector import as_sb3_env
 from sb3_sail.imitation.action_term import ActionTerm, as_drawn
 from sb3_sail.imitation.cloning import clone
@@ -70,7 +69,11 @@ class History(nn.Module):
 
 
 class ImitationAlgorithm(BaseAlgorithm):
-    """Goes before ``OnPolicyAlgorithm`` or ``OffPolicyAlgorithm`` among a class's bases."""
+    """Goes before ``OnPolicyAlgorithm`` or ``OffPolicyAlgorithm`` among a class's bases.
+
+    A constructor calls ``_take_arguments``, which makes an attribute of each argument in the table of defaults.
+    SB3's ``load`` restores the attributes instead. Both go on to ``_setup_model``, which checks them and builds.
+    """
 
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpPolicy": SailPolicy,
@@ -114,6 +117,9 @@ class ImitationAlgorithm(BaseAlgorithm):
         for name, value in (changes.get("ratio_kwargs") or {}).items():
             if self.num_timesteps and name in VIEW_ARGUMENTS and value != self.ratio_kwargs.get(name):
                 raise ValueError(f"`ratio_kwargs` cannot change {name!r} on loading: the model has learned with it.")
+        # The stored ones include defaults.
+        if any(self.policy_kwargs.get(key) != value for key, value in (changes.pop("policy_kwargs", {}) or {}).items()):
+            raise ValueError(f"`policy_kwargs` cannot change on loading: the stored ones are {self.policy_kwargs}.")
         if "stats_window_size" in changes:
             self._stats_window_size, self.ep_info_buffer = changes.pop("stats_window_size"), None
         for name, value in changes.items():
@@ -215,6 +221,32 @@ class ImitationAlgorithm(BaseAlgorithm):
         tb_log_name: str = "run",
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
+        env = self._require_ready()
+        self._show_demonstrations()
+        self.reference.shows_progress = progress_bar
+        clones = not self.history.started and self.pretrain_steps > 0
+        has_new_weights = clones or not self.keeper.kept.are_installed()  # A user may set them between calls.
+        if has_new_weights:
+            self.reference.forget()
+        if clones:
+            self._fit_scaling()  # Before the reset, whose observations a VecNormalize must already scale rightly.
+        resets, was_stopped = reset_num_timesteps or self._last_obs is None, self.num_timesteps < self._total_timesteps
+        setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
+        if clones:
+            self._clone(progress_bar)
+        self._action_term = self._make_action_term(self._caches_first_stage)
+        self.history.started.fill_(True)
+        if has_new_weights:
+            self._start_from_policy()
+        # A VecNormalize that was not fitted to the demonstrations must see a rollout first.
+        if total_timesteps > 0 and (self.pretrain_steps or self._vec_normalize_env is None):
+            self.reference.fit_encoder(self.policy)
+        self._trials.prepare(env, total_timesteps, resets, is_on=self.keep_best, with_reward=self.reward_coef > 0)
+        if was_stopped:  # Its last step went unseen.
+            self._trials.abandon()
+        return setup
+
+    def _require_ready(self) -> VecEnv:
         name = type(self).__name__
         if self.env is None:
             raise ValueError(f"Learning needs an environment: call `set_env`, or `{name}.load(path, env)`.")
@@ -223,35 +255,24 @@ class ImitationAlgorithm(BaseAlgorithm):
                 "This model learns from demonstrations, which are not saved with it. "
                 f"To go on learning, pass them again: `{name}.load(path, env, demonstrations=...)`."
             )
-        self._show_demonstrations()
-        self.reference.shows_progress = progress_bar
-        if not self.keeper.kept.are_installed():
-            self.reference.forget()
-        pretraining = not self.history.started and self.pretrain_steps > 0
-        if pretraining:
-            self._fit_scaling()  # Before the reset, whose observations a VecNormalize must already scale rightly.
-        resets, was_stopped = reset_num_timesteps or self._last_obs is None, self.num_timesteps < self._total_timesteps
-        setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
-        if pretraining and (action_term := self._make_action_term(cached=has_fixed_features(self.policy))):
-            error = clone(
-                self._policy_loss(action_term), self.reference, self.pretrain_steps, self.sparsity, progress_bar
+        if not set(self._actor.values()) <= set(self.policy.parameters()):
+            raise ValueError(
+                "The policy, or a layer of it, was replaced. Choose the network with `policy_kwargs`, and hand "
+                "weights over with `model.policy.load_state_dict(other.state_dict())`."
             )
+        return self.env
+
+    def _clone(self, progress_bar: bool) -> None:
+        if action_term := self._make_action_term(cached=has_fixed_features(self.policy)):
+            loss = self._policy_loss(action_term)
+            error = clone(loss, self.reference, self.pretrain_steps, self.sparsity, progress_bar)
             self.logger.record("sail/action_loss", error)
             self.logger.dump(self.num_timesteps)
-        self._action_term = self._make_action_term(self._caches_first_stage)
-        self.history.started.fill_(True)
-        if not self.keeper.kept.are_installed():
-            if self.keeper.steps and not self.kept_at:
-                self.history.noise_scale.fill_(1.0)  # Only the learner's noise was ever scaled.
-            self.keeper.follow_policy()
-        # A VecNormalize that was not fitted to the demonstrations must see a rollout first.
-        if total_timesteps > 0 and (self.pretrain_steps or self._vec_normalize_env is None):
-            self.reference.fit_encoder(self.policy)
-        steps_each, asked = math.ceil(total_timesteps / self.n_envs), (self.keep_best, self.reward_coef > 0)
-        self._trials.prepare(time_limit_of(self.env), steps_each, resets, *asked)
-        if was_stopped:  # Its last step went unseen.
-            self._trials.abandon()
-        return setup
+
+    def _start_from_policy(self) -> None:
+        if self.keeper.steps and not self.kept_at:
+            self.history.noise_scale.fill_(1.0)  # Only the learner's noise was ever scaled.
+        self.keeper.follow_policy()
 
     def _fit_scaling(self) -> None:
         if (shown := self.reference.demonstrations) is None:
@@ -275,8 +296,16 @@ class ImitationAlgorithm(BaseAlgorithm):
         return ActionTerm(self.policy, shown, self.reference.first_stages if cached else None)
 
     def _policy_loss(self, action_term: ActionTerm | None = None) -> PolicyLoss:
-        coefs = (self.action_coef, self.ent_coef, self.bounds_coef, self.weight_decay)
-        return PolicyLoss(self.policy, self._actor, action_term or self._action_term, *coefs, self.max_grad_norm)
+        return PolicyLoss(
+            self.policy,
+            self._actor,
+            action_term or self._action_term,
+            action_coef=self.action_coef,
+            ent_coef=self.ent_coef,
+            bounds_coef=self.bounds_coef,
+            weight_decay=self.weight_decay,
+            max_grad_norm=self.max_grad_norm,
+        )
 
     @property
     def _return_coefs(self) -> dict[str, float]:
@@ -343,7 +372,7 @@ class ImitationAlgorithm(BaseAlgorithm):
         :param observations: One or many, as ``predict`` takes them.
         :return: One value an observation.
         """
-        if not (self._needs_demonstrations and self.reference.encoder.fitted):
+        if not (self.reference.encoder.fitted and self.reference.ratio_model.optimizer.state):
             raise ValueError("The ratio is not known until the model has learned from a rollout, with demonstrations.")
         encoded = self.reference.encoder(self.policy.obs_to_tensor(observations)[0])
         states = EncodedStates(encoded, encoded.new_zeros(len(encoded), dtype=th.bool))
@@ -365,11 +394,10 @@ class ImitationAlgorithm(BaseAlgorithm):
             raise ValueError(
                 f"`{cls.__name__}.load` cannot apply {', '.join(f'`{name}`' for name in sorted(unknown))}."
             )
-        same = {"policy_kwargs": kwargs.pop("policy_kwargs")} if "policy_kwargs" in kwargs else {}  # SB3 checks them.
         arguments = (path, env, device, custom_objects, print_system_info, force_reset)
         try:
             with th.serialization.safe_globals(NUMPY_SCALARS):
-                return super().load(*arguments, _changes=dict(kwargs), **same)
+                return super().load(*arguments, _changes=dict(kwargs))
         except RuntimeError as error:
             if "state_dict" in str(error) and (names := [f"`{name}`" for name in kwargs if name in SHAPING_ARGUMENTS]):
                 raise ValueError(f"The stored weights do not fit the new {' or '.join(names)}.") from error

@@ -209,7 +209,8 @@ def is_small(space: spaces.Space, policy_kwargs: dict[str, Any]) -> bool:
     """Whether a policy does so little arithmetic that a GPU's launches would cost more than a CPU's sums."""
     layers = policy_kwargs.get("net_arch") or []
     widths = layers.get("pi", []) if isinstance(layers, dict) else layers
-    is_plain = not has_images(space) and policy_kwargs.get("features_extractor_class", NatureCNN) in SB3_EXTRACTORS
+    extractor = policy_kwargs.get("features_extractor_class")
+    is_plain = not has_images(space) and (extractor is None or extractor in SB3_EXTRACTORS)
     return is_plain and all(isinstance(width, int) and width <= MAX_SMALL_WIDTH for width in widths)
 
 

@@ -63,7 +63,8 @@ def main() -> None:
             path = Path(folder, f"{algo}.yml")
             path.write_text(yaml.safe_dump(settings(algo)), encoding="utf-8")
             defaults += ["--conf-file", str(path)]
-            if given.conf_file is given.env_kwargs is None and given.env in gym.registry and is_atari(given.env):
+            has_own_settings = given.conf_file is not None or given.env_kwargs is not None
+            if not has_own_settings and given.env in gym.registry and is_atari(given.env):
                 # Zoo does not pass its settings' `env_kwargs` on to the environment that it evaluates in.
                 defaults += ["--eval-env-kwargs", "frameskip:1"]
         sys.argv = [f"{parser.prog} {command.script}", *defaults, *command.arguments]

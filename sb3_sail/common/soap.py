@@ -16,8 +16,9 @@ SIDES = ("rows", "columns")
 
 
 class Soap(th.optim.Adam):
-    """States along one gait are strongly correlated, so Adam is slow to learn how to answer a small deviation from it.
+    """The optimizer of policies with Box actions, and of the neural head.
 
+    States along one gait are strongly correlated, so Adam is slow to learn how to answer a small deviation from it.
     Its state is Adam's plus the axes, which start as the identity. So it goes on from a state that Adam saved.
     """
 

@@ -70,19 +70,24 @@ class Head(nn.Module, ABC):
         self._scale = self.feature_scale(table)
         table, rows = table / self._scale, window.rows
         traces = backward_td.backward_traces(table[window.after], window.terminal, window.done, gamma * trace_decay)
-        before, after, first, self._reward, projected, traces = (
-            column.flatten(0, 1).index_select(0, rows)
-            for column in (window.before, window.after, window.first, window.reward, window.projected_scores, traces)
-        )
-        self._before, self._after = table.index_select(0, before), table.index_select(0, after)
-        self._scores, self._gamma, self._continues, self._ratio = scores, gamma, ~first, window.states.ratio[after]
-        self._mass = backward_td.absorbing_mass(window.states.terminal[after], gamma)
+
+        def explored(column: Tensor) -> Tensor:
+            return column.flatten(0, 1).index_select(0, rows)
+
+        # For the read-outs: each explored step's features before and after it, and what they are weighed by.
+        after_rows = explored(window.after)
+        self._before, self._after = table.index_select(0, explored(window.before)), table.index_select(0, after_rows)
+        self._reward, self._ratio = explored(window.reward), window.states.ratio[after_rows]
+        self._mass = backward_td.absorbing_mass(window.states.terminal[after_rows], gamma)
+        self._continues = ~explored(window.first)
+        self._scores, self._gamma = scores, gamma
         # The fixed point is g plus a constant, and g has zero mean over the visited states.
         # `sum` adds pairwise. A matrix product may add in order, and the solve would magnify its rounding.
         sums = in_blocks(lambda mass, block: (mass * block).sum(0, keepdim=True), self._mass[:, None], self._after)
         self._center = sums.sum(0) / self._mass.sum()
         predecessors = self._before * self._continues[:, None]
-        return self.solver.update(Problem(predecessors, self._after, traces, projected, gamma), scores)
+        problem = Problem(predecessors, self._after, explored(traces), explored(window.projected_scores), gamma)
+        return self.solver.update(problem, scores)
 
     @th.no_grad()
     def gradient_at(self, states: States) -> Tensor:

@@ -54,7 +54,7 @@ class NeuralHead(Head):
         *hidden, output = mlp(context.n_inputs + 1, N_FORECASTS + N_PROJECTIONS, net_arch)
         self.hidden, self.output = nn.Sequential(*hidden), output
         self.optimizer = Soap(self.parameters(), learning_rate, momentum)
-        self._pace = {name: self.optimizer.defaults[name] for name in ("lr", "betas")}
+        self._optimizer_settings = {name: self.optimizer.defaults[name] for name in ("lr", "betas")}
 
     def features(self, states: States) -> Tensor:
         known = th.stack([th.ones_like(states.ratio), states.terminal, states.ratio], 1)
@@ -65,7 +65,7 @@ class NeuralHead(Head):
         return th.cat([known, self.output(hidden)[:, :N_FORECASTS], hidden], 1)
 
     def learn_features(self, window: Transitions, n_updates: int, gamma: float, trace_decay: float) -> None:
-        self.optimizer.param_groups[0].update(self._pace)  # `load` may have brought another.
+        self.optimizer.param_groups[0].update(self._optimizer_settings)  # `load` may have brought another.
         gamma, trace_decay = min(gamma, MAX_GAMMA), max(trace_decay, MIN_TRACE_DECAY)
         inputs = with_terminal_flag(window.states.embedded, window.states.terminal)
         to_come = self._forecast_targets(window, inputs, gamma, trace_decay).flatten(0, 1)

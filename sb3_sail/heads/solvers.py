@@ -90,7 +90,7 @@ class TemporalDifferenceSolver(Solver):
 
     def update(self, problem: Problem, scores: Scores) -> float:
         n = len(scores)
-        before, after, traces = (x[-n:] for x in problem[:3])
+        before, after, traces = problem.before[-n:], problem.after[-n:], problem.traces[-n:]
         half_life = TD_STEP_HALF_LIFE * len(self.omega)
         steps = FIRST_TD_STEP * half_life / (half_life + th.arange(n, device=after.device))
         steps = steps / after.square().sum(1).max().clamp_min(1e-8)

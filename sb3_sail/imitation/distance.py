@@ -17,9 +17,7 @@ N_POINTS = 256
 FARTHEST = 2.0
 # The cost of a step at which one episode is over and the other is not. When it ends says more than how it looks.
 MISTIMED = 3 * FARTHEST
-# An episode is judged on at most this many times the longest demonstration's steps, or on so many if there is none.
-PATIENCE, DEFAULT_HORIZON = 3, 1000
-# It is compared with the few demonstrations whose mean state is nearest.
+# An episode is compared with the few demonstrations whose mean state is nearest.
 N_COMPARED = 3
 
 
@@ -35,14 +33,6 @@ def transport_cost(first: Track, second: Track) -> float:
     costs = th.cdist(first.states, second.states).clamp(max=FARTHEST)
     table = costs.masked_fill(first.resting[:, None] != second.resting, MISTIMED).cpu().numpy()
     return float(table[linear_sum_assignment(table)].mean())
-
-
-def full_horizon(reference: Reference, time_limit: int | None) -> int:
-    """Return the steps after which an episode has shown all that it will."""
-    if reference.demonstrations is None:
-        return time_limit or DEFAULT_HORIZON
-    patience = PATIENCE * max(map(len, reference.episodes()))
-    return min(patience, time_limit or patience)
 
 
 class EpisodeDistance:

@@ -73,10 +73,14 @@ class StateEncoder(nn.Module):
             )
         return [column for name in inputs for column in by_name[name]]
 
-    def fit(self, policy: ActorCriticPolicy, observations: PyTorchObs, episodes: Sequence[PyTorchObs] = ()) -> None:
-        """Standardise on these observations, after finding landmarks in any episodes."""
-        for later, earlier in find_partners([self._flatten(episode) for episode in episodes]).items():
-            self.partners[later] = earlier
+    def find_landmarks(self, episodes: Sequence[PyTorchObs], mask: Tensor) -> None:
+        """Pair up the inputs that meet in these episodes, among those that the mask lets through."""
+        columns = mask.nonzero()[:, 0]
+        for later, earlier in find_partners([self._flatten(episode)[:, columns] for episode in episodes]).items():
+            self.partners[columns[later]] = columns[earlier]
+
+    def fit(self, policy: ActorCriticPolicy, observations: PyTorchObs) -> None:
+        """Take the policy's present features, and standardise on these observations."""
         if self.extractor is not None:
             self.extractor.load_state_dict(_policy_features(policy).state_dict())
         if not self.is_policys_own:

@@ -38,8 +38,10 @@ def goal_slopes(endings: Tensor, goals: list[int]) -> Tensor:
         (1 - MIN_EXPLAINED) * centred.square().mean(0),
     )
     # A few episodes can show that an input follows one coordinate of the goal, and only more that it follows all.
-    every = list(range(len(goals)))
-    for rows in [[row] for row in every] + [every] * (len(goals) + MIN_EPISODES <= len(endings)):
+    choices = [[row] for row in range(len(goals))]
+    if len(endings) >= len(goals) + MIN_EPISODES:
+        choices.append(list(range(len(goals))))
+    for rows in choices:
         causes, fitted = centred[:, goals][:, rows], th.zeros_like(slopes)
         inverse = th.linalg.pinv(causes, rtol=MIN_CHANGE)
         fitted[rows] = inverse @ centred

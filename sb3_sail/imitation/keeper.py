@@ -72,7 +72,7 @@ class Keeper:
         self.age = self.candidate_age = 0.0  # Steps as the default schedules count them.
         self.doubts_clone = False
         self.short_calls = 0  # Calls of `learn` in a row that reset the environments, and were shorter than an episode.
-        self.conditions: tuple[int, ...] = ()
+        self.conditions: dict[str, int] = {}
         self.records: dict[str, Record] = {name: [] for name in RECORDS}
         self._places = places
 
@@ -80,10 +80,10 @@ class Keeper:
         """Start again from the policy's weights. They were cloned, or the user set them."""
         for name in WEIGHTS:
             getattr(self, name).assign(self._places)
-        self.kept_at, self.conditions = 0, ()
+        self.kept_at, self.conditions = 0, {}
 
-    def judge_under(self, conditions: tuple[int, ...], judged_share: float) -> None:
-        """Records hold only under the same conditions. Under new ones, the kept policy is the one to beat."""
+    def judge_under(self, conditions: dict[str, int], judged_share: float) -> None:
+        """Records hold only under the same conditions. Under new ones, the kept policy takes the clone's place."""
         self.clone.assign(self.kept.values)
         self.records, self.conditions = {name: [] for name in RECORDS}, conditions
         self.judged_steps = int(judged_share * self.steps)
@@ -126,26 +126,33 @@ class Keeper:
         records = self.records
         # Distances and returns each count in units of their own spread.
         coefs = coefs / np.std([episode for record in records.values() for episode in record], 0).clip(1e-12)
-        own, recent = (Estimate.of(records[name] or records["candidate"], coefs) for name in ("candidate", "recent"))
-        shared = records["recent"] if abs(own.mean - recent.mean) < 2 * np.hypot(own.error, recent.error) else []
-        records["recent"] = (shared + records["candidate"])[-SHARED_ROUNDS * len(records["candidate"]) :]
+        own = Estimate.of(records["candidate"], coefs)
+        self._add_to_recent(own, coefs)
+        recent, clone = Estimate.of(records["recent"], coefs), Estimate.of(records["clone"], coefs)
+        best = Estimate.of(records["best"], coefs) if records["best"] else clone
 
-        candidate, best, clone = (Estimate.of(records[name] or records["clone"], coefs) for name in RECORDS[1:])
-        gain, doubt = clone.mean - candidate.mean, np.hypot(candidate.error, clone.error)
+        gain, doubt = clone.mean - recent.mean, np.hypot(recent.error, clone.error)
         beats_clone = gain > MARGIN * doubt and own.mean < clone.mean
         # A few lucky episodes must not keep the clone in its place for good.
         n_wanted = len(records["recent"]) * (2 if gain > -doubt else 1)
         self.doubts_clone = not beats_clone and len(records["clone"]) < n_wanted
         bar = best.mean + TOLERANCE * (clone.mean - best.mean)
-        is_behind = own.exceeds(bar, best.error, OWN_ERRORS) or candidate.exceeds(bar, best.error, SHARED_ERRORS)
+        is_behind = own.exceeds(bar, best.error, OWN_ERRORS) or recent.exceeds(bar, best.error, SHARED_ERRORS)
         if beats_clone and not is_behind:
             self.keep(self.candidate, self.candidate_at)
-            if candidate.mean < best.mean:
+            if recent.mean < best.mean:
                 records["best"] = records["recent"]
+
+    def _add_to_recent(self, own: Estimate, coefs: np.ndarray) -> None:
+        """Pool the candidate's episodes with those of the last few, unless the two disagree."""
+        episodes, earlier = self.records["candidate"], self.records["recent"]
+        before = Estimate.of(earlier, coefs) if earlier else own
+        agree = abs(own.mean - before.mean) < 2 * np.hypot(own.error, before.error)
+        self.records["recent"] = (earlier + episodes)[-SHARED_ROUNDS * len(episodes) :] if agree else list(episodes)
 
     def has_settled(self) -> bool:
         """Whether every episode of the last few rounds came about as near as the best policy's did."""
-        recent, best, clone = ([distance for distance, _ in self.records[name]] for name in RECORDS[1:])
+        recent, best, clone = ([distance for distance, _ in self.records[name]] for name in ("recent", "best", "clone"))
         if len(recent) < SETTLED_EPISODES or not best or self.records["candidate"]:
             return False
         return bool(max(recent) - np.mean(best) < SETTLED_SHARE * (np.mean(clone) - np.mean(best)))

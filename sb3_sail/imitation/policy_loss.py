@@ -87,11 +87,9 @@ class PolicyLoss:
     def log(self, logger: Logger, terms: Named) -> None:
         """Log each term, the size of its gradient, and how far the state and action terms agree."""
         logger.record("train/loss", sum(term.item() for term in terms.values()))
-        gradients = {}
+        gradients, unfrozen = {}, [parameter for parameter in self.parameters.values() if parameter.requires_grad]
         for name in terms.keys() & {"state", "action", "reward"}:
-            parts = th.autograd.grad(
-                terms[name], [*self.parameters.values()], retain_graph=True, materialize_grads=True
-            )
+            parts = th.autograd.grad(terms[name], unfrozen, retain_graph=True, materialize_grads=True)
             gradients[name] = th.cat([part.flatten() for part in parts])
             logger.record(f"sail/{name}_loss", terms[name].item() / (self.action_coef if name == "action" else 1))
             logger.record(f"sail/{name}_gradient_norm", gradients[name].norm().item())

@@ -141,7 +141,9 @@ class Reference:
         is_measured = self.encoder.extractor is None and any(np.dtype(p.dtype).kind == "f" for p in leaves(self._space))
         episodes = [self.observations(steps)[0] for steps in self.episodes()] if is_measured else []
         view = self.ratio_model.view
-        self.encoder.fit(policy, self.observations()[0], episodes if view.follow_goals and view.shown.all() else ())
+        if view.follow_goals and episodes:
+            self.encoder.find_landmarks(episodes, view.mask)
+        self.encoder.fit(policy, self.observations()[0])
         last, terminal = self.encode(np.array([steps[-1] for steps in self.episodes()]))
         view.fit([self.encoder(episode) for episode in episodes], last[terminal], self.encoder.partners)
 

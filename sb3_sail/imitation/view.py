@@ -36,7 +36,7 @@ class StateView(nn.Module):
     ending: Tensor
     ending_axes: Tensor
     ending_reach: Tensor  # At 0, no endings are merged.
-    shown: Tensor
+    mask: Tensor  # 1 for each input that the user chose.
 
     def __init__(
         self,
@@ -49,8 +49,8 @@ class StateView(nn.Module):
         super().__init__()
         require_range("ratio_kwargs['steadiness']", steadiness, 0)
         self.follow_goals, self._steadiness, self._merge_endings = follow_goals, steadiness, merge_endings
-        shown = th.ones(n_inputs) if inputs is None else th.zeros(n_inputs).index_fill(0, th.tensor(inputs), 1)
-        self.register_buffer("shown", shown, persistent=False)
+        mask = th.ones(n_inputs) if inputs is None else th.zeros(n_inputs).index_fill(0, th.tensor(inputs), 1)
+        self.register_buffer("mask", mask, persistent=False)
         self.register_buffer("weights", th.ones(n_inputs))
         self.register_buffer("goals", th.zeros(MAX_RANK, dtype=th.long))
         self.register_buffer("goal_slopes", th.zeros(MAX_RANK, n_inputs))
@@ -61,13 +61,13 @@ class StateView(nn.Module):
     @property
     def size(self) -> float:
         """The length of a step of one standard deviation in every input."""
-        return float((self.weights * self.shown).norm())
+        return float((self.weights * self.mask).norm())
 
     def forward(self, encoded: Tensor, terminal: Tensor) -> Tensor:
         states = encoded[..., : len(self.weights)]
         if self.follow_goals:
             states = states - states[..., self.goals] @ self.goal_slopes
-        states = states * (self.weights * self.shown)
+        states = states * (self.weights * self.mask)
         if self.ending_reach > 0:
             endings = states[terminal]
             is_alike = _oddness(endings - self.ending, self.ending_axes)[:, None] < self.ending_reach
@@ -79,7 +79,7 @@ class StateView(nn.Module):
 
         :param partners: The encoder's.
         """
-        episodes = [episode[:, : len(self.weights)] * self.shown for episode in episodes]
+        episodes = [episode[:, : len(self.weights)] * self.mask for episode in episodes]
         if self.follow_goals and episodes and (goals := find_goals(episodes)[:MAX_RANK]):
             self.goals[: len(goals)] = self.goals.new_tensor(goals)
             self.goal_slopes[: len(goals)] = goal_slopes(th.stack([episode[-1] for episode in episodes]), goals)

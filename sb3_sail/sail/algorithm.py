@@ -45,7 +45,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     It clones the demonstrations, then makes both their actions and their states likely under the policy.
     An argument left at ``None`` takes its value from ``sb3_sail.defaults``. Those not listed here are as in PPO.
 
-    :param n_steps: Steps for each environment in a batch. By default, ``rollout_size`` divided among up to 512
+    :param n_steps: Steps for each environment in a batch. By default ``rollout_size`` over their number, up to 512
     :param n_epochs: Passes after each batch, over as many steps as it has
     :param gamma: Discount of the backward recursion. Below 1, terminal states are absorbing
     :param gae_lambda: Trace decay of backward TD
@@ -63,7 +63,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     :param weight_decay: Weight of the prior, half the squared norm of the policy's weights
     :param sparsity: Weight of a prior under which the clone uses few of its inputs
     :param pretrain_steps: Cloning updates before the first rollout. At 0 the policy and its inputs stay as given
-    :param noise_scale: Multiplies the noise of Box actions, or a function of the progress remaining that does
+    :param noise_scale: Multiplies the noise of Box actions from the first update on, or a schedule that does
     :param average_last: A candidate is a running mean of the weights, over about this last share of all steps
     :param keep_best: Whether the policy is the candidate that played nearest to the demonstrations, or the latest one
     :param rollout_size: Transitions in a batch, over all environments, unless ``n_steps`` is given
@@ -325,9 +325,8 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         """Return an action for each environment, and its log-likelihood."""
         if self._is_random_batch:  # No policy learns from these, so they need no likelihood.
             drawn = as_drawn(np.array([self.action_space.sample() for _ in range(self.n_envs)]), self.policy)
-            return self._trials.act(self.policy, self._last_obs, observations, drawn), th.zeros(
-                self.n_envs, device=self.device
-            )
+            log_probs = th.zeros(self.n_envs, device=self.device)
+            return self._trials.act(self.policy, self._last_obs, observations, drawn), log_probs
         if self._caches_first_stage:
             observations = self.policy.first_stage(observations)  # type: ignore[operator]
             self._first_stages.append(observations)

@@ -34,7 +34,16 @@ class GradientEstimator:
         projections = scores.projections()
         projected = projections.new_zeros(*rollout.explored.shape, projections.shape[1])
         projected[rollout.explored] = projections
-        self.batch = Transitions(states, *rollout[2:], projected)
+        self.batch = Transitions(
+            states,
+            before=rollout.before,
+            after=rollout.after,
+            first=rollout.first,
+            done=rollout.done,
+            reward=rollout.reward,
+            explored=rollout.explored,
+            projected_scores=projected,
+        )
         self._window, self._scores = self._batches.add(self.batch), scores
 
     def update_ratio(self, shown: EncodedStates, random: EncodedStates | None) -> None:

@@ -185,3 +185,31 @@ def test_a_users_extractor_is_fitted_run_once_a_state_and_chooses_what_the_ratio
     assert extractor.n_rows == 32 + 2  # The rollout, an episode's end and the last state: no demonstrated step again.
     plain, moved, nearer = model.log_ratio(np.float32([[0, 0, 1, 1], [1, 1, 1, 1], [0, 0, 0, 0]]))
     assert plain == moved != nearer
+
+
+def test_layers_that_the_user_freezes_stay_as_they_are(algorithm):
+    model = quick(algorithm).learn(0)
+    hidden, output = model.policy.mlp_extractor.policy_net.requires_grad_(False), model.policy.action_net
+    before = weights(hidden), weights(output)
+    model.learn(STEPS)
+    assert th.equal(weights(hidden), before[0]) and not th.equal(weights(output), before[1])
+
+
+def test_a_policy_put_in_the_place_of_the_models_own_is_refused(algorithm):
+    model = quick(algorithm)
+    model.policy = quick(algorithm).policy
+    with pytest.raises(ValueError, match="load_state_dict"):
+        model.learn(STEPS)
+
+
+def test_load_takes_the_policy_kwargs_that_built_the_model_and_no_others():
+    model = quick(SAIL, Noise(action_space=spaces.Discrete(2)), policy_kwargs={"net_arch": [8]})
+    assert SAIL.load(saved(model), policy_kwargs={"net_arch": [8]}).policy_kwargs == model.policy_kwargs
+    with pytest.raises(ValueError, match="policy_kwargs"):
+        SAIL.load(saved(model), policy_kwargs={"net_arch": [9]})
+
+
+def test_there_is_no_ratio_before_its_first_update():
+    model = quick(ReplaySAIL, learning_starts=100).learn(20)
+    with pytest.raises(ValueError, match="not known"):
+        model.log_ratio(np.zeros(3))

@@ -147,9 +147,10 @@ def test_calls_that_each_reset_and_are_shorter_than_an_episode_still_beat_the_cl
     assert model.kept_at > 0
 
 
-def test_a_long_run_spread_over_too_many_environments_says_so_at_the_start():
-    with pytest.warns(UserWarning, match="1,024 environments gets only 98 steps.*at least 184,320"):
-        reacher(SAIL, n_envs=1024).learn(100_000, lambda *_: False)
+@pytest.mark.parametrize(("steps", "each"), [(100_000, 98), (20_000, 20)])
+def test_a_run_spread_over_too_many_environments_says_so_at_the_start(steps, each):
+    with pytest.warns(UserWarning, match=f"1,024 environments gets only {each} steps.*at least 184,320"):
+        reacher(SAIL, n_envs=1024).learn(steps, lambda *_: False)
 
 
 def test_a_round_that_a_reset_cuts_short_ends_on_the_episodes_that_it_has():
@@ -217,6 +218,7 @@ def test_a_lucky_clone_plays_again_until_its_record_is_as_long_as_the_candidates
     assert keeper.candidate_at == 0
 
 
+@pytest.mark.filterwarnings("ignore:Each of the 32 environments")
 def test_environments_beyond_a_limit_add_no_updates_and_no_age(algorithm, monkeypatch):
     monkeypatch.setattr("sb3_sail.base.MAX_COUNTED_ENVS", 4)
     shape = {"n_steps": None, "rollout_size": 32} if algorithm is SAIL else {"learning_starts": 0, "batch_size": 4}
@@ -226,8 +228,8 @@ def test_environments_beyond_a_limit_add_no_updates_and_no_age(algorithm, monkey
 
 
 def test_where_an_episode_spans_much_learning_it_is_cut_short_and_newer_weights_take_over(monkeypatch):
-    monkeypatch.setattr("sb3_sail.imitation.trials.LONGEST_ROUND", 80)
-    monkeypatch.setattr("sb3_sail.imitation.trials.MIN_LIMIT", 1)
+    monkeypatch.setattr("sb3_sail.imitation.horizon.LONGEST_ROUND", 80)
+    monkeypatch.setattr("sb3_sail.imitation.horizon.MIN_CUT_OFF", 1)
     monkeypatch.setattr("sb3_sail.imitation.trials.CHEAP_STEPS", 0)
     monkeypatch.setattr("sb3_sail.imitation.keeper.STALE_AGE", 40)
     model, played = reacher(SAIL, 8, n_steps=2), []
@@ -237,8 +239,31 @@ def test_where_an_episode_spans_much_learning_it_is_cut_short_and_newer_weights_
 
 
 def test_where_no_episode_ends_within_the_run_candidates_take_over_from_the_learner_in_mid_play(monkeypatch):
-    monkeypatch.setattr("sb3_sail.imitation.trials.LONGEST_ROUND", 1)
-    monkeypatch.setattr("sb3_sail.imitation.trials.MIN_LIMIT", 30)
+    monkeypatch.setattr("sb3_sail.imitation.horizon.LONGEST_ROUND", 1)
+    monkeypatch.setattr("sb3_sail.imitation.horizon.MIN_CUT_OFF", 30)
     monkeypatch.setattr("sb3_sail.imitation.trials.CHEAP_STEPS", 0)
     model = quick(SAIL, make_vec_env("Pendulum-v1", 32), n_steps=2, keep_best=True).learn(32 * 62)
     assert model.keeper.records["clone"] and model.keeper.records["recent"]  # Its episodes take 200 steps.
+
+
+class Drifting(Reach):
+    def velocity(self, action):
+        return action + 0.9
+
+
+@pytest.mark.parametrize("change", ["set_env", "load", "demonstrations"])
+def test_records_of_an_easier_task_do_not_stand_on_a_new_one(change):
+    model = reacher(SAIL, pretrain_steps=300, learning_rate=0.0, **seldom(SAIL)).learn(1536)
+    before = np.mean(model.keeper.records["clone"], 0)[0]
+    if change == "set_env":
+        model.set_env(make_vec_env(Drifting, 4))
+    elif change == "load":
+        model = reloaded(model, env=make_vec_env(Drifting, 4), demonstrations=model.demonstrations)
+    else:
+        model.demonstrations = Demonstrations.record((env := Drifting()).expert, env, 10, seed=0)
+    assert np.mean(model.learn(7000).keeper.records["clone"], 0)[0] > 1.5 * before
+
+
+def test_numpy_arguments_leave_a_model_that_loads(algorithm):
+    model = reacher(algorithm, reward_coef=np.float64(0.5), keep_best=np.True_).learn(0)
+    assert reloaded(model).keeper.conditions == model.keeper.conditions != {}

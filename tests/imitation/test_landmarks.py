@@ -42,14 +42,14 @@ def test_the_matrix_gives_standardised_gaps():
     th.testing.assert_close(found[:, CLOCK], standardised(inputs[:, CLOCK]))
 
 
-def cloned():
+def cloned(**arguments):
     def shown(states):
         gap = states[:-1, [THING]] - states[:-1, [HAND]]
         return {"observations": states, "actions": np.tanh(3 * gap)}
 
     env = Noise(spaces.Box(-9, 9, (5,)), spaces.Box(-1, 1, (1,)))
     demos = Demonstrations.load([shown(states.numpy()) for states in episodes()])
-    return quick(SAIL, env, demonstrations=demos, pretrain_steps=400).learn(1, lambda *_: False)
+    return quick(SAIL, env, demonstrations=demos, pretrain_steps=400, **arguments).learn(1, lambda *_: False)
 
 
 def test_the_gap_lets_the_clone_steer_where_no_thing_ever_lay(monkeypatch):
@@ -64,7 +64,12 @@ def test_the_gap_lets_the_clone_steer_where_no_thing_ever_lay(monkeypatch):
 
 
 def test_the_ratio_model_sees_no_change_when_the_whole_scene_moves():
-    model, states = cloned(), carrying(0.3, -0.2)
+    model, states = cloned().learn(1), carrying(0.3, -0.2)
     moved = states + np.float32([0.5, 0.5, 0.5, 0, 0.5])
     np.testing.assert_allclose(model.log_ratio(moved), model.log_ratio(states), atol=1e-4)
     assert np.ptp(model.log_ratio(states)) > 1e-2
+
+
+def test_landmarks_are_found_among_the_inputs_that_the_user_names():
+    partners = cloned(ratio_kwargs={"inputs": [THING, GOAL, CLOCK]}).reference.encoder.partners
+    assert partners.tolist() == [-1, -1, THING, -1, -1]
