@@ -43,10 +43,11 @@ class ParallelVecEnv(VecEnv):
             mine, theirs = multiprocessing.Pipe()
             self._pipes.append(mine)
             arguments = (theirs, self._pipes, CloudpickleWrapper(makers))
-            self._workers.append(multiprocessing.Process(target=_serve, args=arguments, daemon=True))
+            self._workers.append(multiprocessing.Process(target=_serve, args=arguments))  # A daemon could start none.
             self._workers[-1].start()
             theirs.close()
             Finalize(self, mine.close, exitpriority=0)  # At exit, before Python waits for the worker.
+        self._replies("could not be made in a worker process, so ask for one process (`--threads 1`)")
         super().__init__(len(env_fns), self._own.observation_space, self._own.action_space)
         self.metadata = self._own.metadata
 
@@ -57,11 +58,15 @@ class ParallelVecEnv(VecEnv):
         try:
             results = [jobs[0](self._own)]
         finally:
-            replies = [pipe.recv() for pipe in self._pipes]
+            replies = self._replies("failed in a worker process")
+        return results + replies
+
+    def _replies(self, complaint: str) -> list[Any]:
+        replies = [pipe.recv() for pipe in self._pipes]
         for _, failure in replies:
             if failure:
-                raise RuntimeError(f"An environment failed in a worker process:\n{failure}")
-        return results + [result for result, _ in replies]
+                raise RuntimeError(f"An environment {complaint}:\n{failure}")
+        return [result for result, _ in replies]
 
     def reset(self) -> VecEnvObs:
         jobs = [_Reset([self._seeds[i] for i in group], [self._options[i] for i in group]) for group in self._groups]
@@ -102,6 +107,9 @@ class ParallelVecEnv(VecEnv):
     def env_is_wrapped(self, wrapper_class: type[gym.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         return self._ask(indices, "env_is_wrapped", wrapper_class)
 
+    def get_images(self) -> Sequence[np.ndarray | None]:
+        return list(chain(*self._run([methodcaller("get_images")] * len(self._groups))))
+
     def close(self) -> None:
         for pipe in self._pipes:
             pipe.close()
@@ -127,11 +135,16 @@ def _serve(pipe: Connection, parents_ends: list[Connection], makers: Cloudpickle
     """Run jobs until the pipe closes, as it also does when the parent dies."""
     for end in parents_ends:
         end.close()
+    try:
+        env = DummyVecEnv(makers.var)
+    except Exception:
+        pipe.send((None, traceback.format_exc()))
+        return
     # Signals reach the whole process group, and the parent may want to save first.
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    env = DummyVecEnv(makers.var)
+        signal.signal(number, lambda *_: None)  # Programs that an environment starts would inherit SIG_IGN.
     with suppress(EOFError, ConnectionError):
+        pipe.send((None, None))
         while True:
             job = pipe.recv()
             try:

@@ -1,5 +1,7 @@
+import multiprocessing
 import subprocess
 import sys
+from contextlib import closing
 
 import gymnasium as gym
 import numpy as np
@@ -41,3 +43,34 @@ env = ParallelVecEnv([lambda: gym.make("CartPole-v1")] * 3, 3)
 print(len(env.reset()))
 """
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120).stdout.split() == [b"3"]
+
+
+def test_an_environment_may_start_processes_of_its_own():
+    def make():
+        child = multiprocessing.Process(target=int)
+        child.start()
+        child.join()
+        return DictReach()
+
+    with closing(ParallelVecEnv([make] * 2, 2)) as env:
+        assert len(env.reset()["offset"]) == 2
+
+
+def test_an_environment_that_only_this_process_can_make_says_so():
+    def make():
+        assert multiprocessing.parent_process() is None, "the licence is taken"
+        return DictReach()
+
+    with pytest.raises(RuntimeError, match=r"(?s)--threads 1.*the licence is taken"):
+        ParallelVecEnv([make] * 2, 2)
+
+
+def test_it_renders_every_environment():
+    makers = [lambda: gym.make("CartPole-v1", render_mode="rgb_array")] * 3
+    pictures = []
+    for env in DummyVecEnv(makers), ParallelVecEnv(makers, 2):
+        env.seed(0)
+        env.reset()
+        pictures.append(env.render())
+        env.close()
+    np.testing.assert_array_equal(*pictures)
