@@ -1,5 +1,5 @@
 # A new goal in each episode, and default arguments. The score is the success rate.
-# docs/results.md says where the demonstrations and the modules `arm` and `meta_world` come from.
+# Run it from this folder, which has the modules `arm` and `meta_world`. docs/results.md gives the command.
 format_version: 1
 seeds: [0, 1, 2]
 common: {steps: 100_000, eval_episodes: 100}

@@ -31,6 +31,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.utils import set_random_seed
 
 SETTINGS = Path(__file__).parents[1] / "benchmarks" / "imitation.yml"
+BUNDLED = SETTINGS.parent.parent / "sb3_sail" / "demonstrations" / "bundled"
 # What Gymnasium 0.29 calls each task, and the task whose tuned settings it gets. None were tuned for Box2D.
 PEER_TASKS = {
     "Hopper-v5": ("Hopper-v4", "hopper"),
@@ -78,13 +79,14 @@ class Trial:
         return total / len(envs)
 
 
-def first_episode(path: Path) -> types.Trajectory:
+def first_episode(name: str, folder: Path) -> types.Trajectory:
+    """Read it from a file that ``Demonstrations.save`` wrote."""
+    path = BUNDLED / f"{name.removeprefix('bundled:')}.npz" if name.startswith("bundled:") else folder / name
     with np.load(path) as data:
-        n = np.flatnonzero(data["terminals"] | data["timeouts"])[0] + 1
-        observations = np.concatenate([data["observations"][:n], data["next_observations"][n - 1 : n]])
-        actions = data["actions"][:n]
+        observations = data["observations"][: data["n_observations"][0]]
+        actions = data["actions"][: len(observations) - 1]
         actions = actions.clip(-1, 1) if actions.dtype.kind == "f" else actions
-        return types.Trajectory(observations, actions, None, bool(data["terminals"][n - 1]))
+        return types.Trajectory(observations, actions, None, bool(data["terminated"][0]))
 
 
 def tuned_settings(algorithm: str, task: str) -> dict[str, Any]:
@@ -141,7 +143,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("algorithm", choices=trainers)
     parser.add_argument("task", choices=[name for name, task in tasks.items() if task["env"] in PEER_TASKS])
-    parser.add_argument("--demos-folder", type=Path, required=True)
+    parser.add_argument("--demos-folder", type=Path, default=SETTINGS.parent / "demos")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--steps", type=int, default=1_000_000)
     parser.add_argument("--tuned-for", choices=sorted({tuned for _, tuned in PEER_TASKS.values()}))
@@ -152,7 +154,7 @@ def main() -> None:
     task = tasks[arguments.task]
     env_id, tuned_for = PEER_TASKS[task["env"]]
     tuned = tuned_settings(arguments.algorithm, arguments.tuned_for or tuned_for)
-    trial = Trial(env_id, first_episode(arguments.demos_folder / task["demos"]), tuned, arguments.seed)
+    trial = Trial(env_id, first_episode(task["demos"], arguments.demos_folder), tuned, arguments.seed)
     writer = csv.writer(sys.stdout, lineterminator="\n")
     with tempfile.TemporaryDirectory() as folder:
         seconds, start = 0.0, time.perf_counter()

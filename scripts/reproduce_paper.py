@@ -33,6 +33,7 @@ N_ENVS = 16
 PAPER: dict[str, Any] = {"head": "linear", "gamma": 1.0, "gae_lambda": 0.0, "keep_best": False}
 PAPER_HEAD = {"solver": "td", "readout": "demonstrations"}
 N_STEPS = 250_000
+WALKER_DEMOS = Path(__file__).resolve().parent.parent / "benchmarks" / "demos" / "BipedalWalker-v3.npz"
 
 Figures = dict[str, float]  # By panel. The last is named after its experiment, and marks the run as done.
 
@@ -60,7 +61,7 @@ def mean_return(model: SAIL, make_env: Callable[[], gym.Env], n_episodes: int, d
     return float(np.mean(evaluate_policy(model, env, n_episodes, deterministic)[0]))
 
 
-def racetrack(learner: str, n_demonstrations: float, seed: int, _: Path | None) -> Figures:
+def racetrack(learner: str, n_demonstrations: float, seed: int) -> Figures:
     demonstrations = Demonstrations.record(racetrack_expert(), "Racetrack-v0", int(n_demonstrations), seed=1000 * seed)
     settings = RACETRACK_PAPER if learner == "paper's setting" else {}
     env = make_vec_env("Racetrack-v0", N_ENVS)
@@ -70,16 +71,16 @@ def racetrack(learner: str, n_demonstrations: float, seed: int, _: Path | None) 
     return {"racetrack-sampled": sampled, "racetrack": likeliest}
 
 
-def noisy_walker(learner: str, noise: float, seed: int, demos: Path | None) -> Figures:
+def noisy_walker(learner: str, noise: float, seed: int) -> Figures:
     def make_env() -> gym.Env:
         return NoisyActions(gym.make("BipedalWalker-v3"), noise)
 
-    assert demos is not None
-    model = SAIL("MlpPolicy", make_vec_env(make_env, N_ENVS), demonstrations=Demonstrations.load(demos)[:1], seed=seed)
+    demonstration = Demonstrations.load(WALKER_DEMOS)[:1]
+    model = SAIL("MlpPolicy", make_vec_env(make_env, N_ENVS), demonstrations=demonstration, seed=seed)
     return {"walker": mean_return(model.learn(0 if learner == "cloning" else N_STEPS), make_env, 20)}
 
 
-def appendix(solver: str, steps: float, seed: int, _: Path | None) -> Figures:
+def appendix(solver: str, steps: float, seed: int) -> Figures:
     """Return the head's relative error after one batch, under a policy that stays as it is."""
     mdp = TabularMDP.random(seed)
     model = SAIL(
@@ -103,7 +104,7 @@ def appendix(solver: str, steps: float, seed: int, _: Path | None) -> Figures:
 
 @dataclass(frozen=True)
 class Experiment:
-    run: Callable[[str, float, int, Path | None], Figures]
+    run: Callable[[str, float, int], Figures]
     learners: tuple[str, ...]
     xs: tuple[float, ...]
     axes: dict[str, str]
@@ -169,7 +170,6 @@ def plot(results: Results, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--experiments", nargs="+", choices=EXPERIMENTS, default=list(EXPERIMENTS))
-    parser.add_argument("--walker-demos", type=Path, help="A BipedalWalker-v3 demonstration, which `walker` needs.")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--table", type=Path, default=Path("paper.csv"))
     parser.add_argument("--plot", type=Path, default=Path("paper.png"))
@@ -185,10 +185,8 @@ def main() -> None:
         for learner, x in product(EXPERIMENTS[name].learners, EXPERIMENTS[name].xs)
         if (name, learner, x, seed) not in done
     ]
-    if arguments.walker_demos is None and any(run[0] == "walker" for run in runs):
-        parser.error("`walker` needs --walker-demos. Pass that, or --experiments racetrack appendix")
     for name, learner, x, seed in runs:
-        for panel, y in EXPERIMENTS[name].run(learner, x, seed, arguments.walker_demos).items():
+        for panel, y in EXPERIMENTS[name].run(learner, x, seed).items():
             add_row(arguments.table, panel, learner, x, seed, f"{y:.4g}")
             print(f"{panel}, {learner}, {x}, seed {seed}: {y:.4g}", flush=True)
     plot(read_table(arguments.table), arguments.plot)

@@ -1,7 +1,7 @@
 """
 Imitate an Atari player from pixels. This takes every flag of ``sb3-sail train``, which knows a game by its id:
 
-    python scripts/train_atari.py --env BreakoutNoFrameskip-v4 --demos breakout.npz
+    python scripts/train_atari.py --env ALE/Breakout-v5 --demos breakout.npz
 """
 
 import sys
