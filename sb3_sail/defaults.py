@@ -1,4 +1,4 @@
-"""The one table of defaults. Every key is a public argument, and the manual's tables are checked against it."""
+"""The algorithms' defaults. Every key is a public argument, and the manual's tables are checked against it."""
 
 from typing import Any
 
@@ -116,6 +116,7 @@ DEFAULTS: dict[str, dict[str, Row]] = {
     },
 }
 
+SPRITE_FEATURES = "import:sb3_sail.sprites.SpriteFeatures"
 # What the command and RL Zoo add, by task and algorithm: "default" applies first, then one entry for an Atari game.
 PRESETS: dict[str, dict[str, Row]] = {
     "default": {"sail": {"n_envs": 16, "steps": 250_000}, "replay-sail": {"n_envs": 8, "steps": 100_000}},
@@ -128,7 +129,7 @@ PRESETS: dict[str, dict[str, Row]] = {
                 "pretrain_steps": 3000,
                 "action_coef": 0.05,
                 "n_epochs": 4,
-                "policy_kwargs": {"features_extractor_class": "import:sb3_sail.sprites.SpriteFeatures"},
+                "policy_kwargs": {"features_extractor_class": SPRITE_FEATURES},
             },
         },
     },
@@ -141,7 +142,9 @@ PRESETS: dict[str, dict[str, Row]] = {
                 "ratio_input": "motion",
                 "freeze_convolutions": True,
                 "sparsity": 0,
-                "action_coef": 0.5,  # At the default, the policy forgets what it cloned.
+                # At the defaults of these two, the policy forgets what it cloned.
+                "action_coef": 0.5,
+                "learning_rate": 1e-4,
                 "n_epochs": 4,
                 "policy_kwargs": {"features_extractor_class": "import:sb3_sail.cnn.SmallCNN"},
             },

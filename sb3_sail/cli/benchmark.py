@@ -53,7 +53,9 @@ def benchmark(
         prepare_output(out / name, overwrite or is_renewal or (is_input and name == table.name))
     if settings.suffix != ".csv":
         failed = run_jobs(jobs, out, trust, processes or os.cpu_count() or 1, ray, options.say)
-        rows = [row for job in jobs if job not in failed for row in job.rows(out)]
+        asked = {run_folder(job, out).path for job in jobs}
+        rows = [row for row in read_rows(table) if run_folder(row, out).path not in asked] if is_renewal else []
+        rows += [row for job in jobs if job not in failed for row in job.rows(out)]
     if rows:
         if not is_input:
             write_rows(rows, table)

@@ -53,11 +53,10 @@ Checkpoint = Annotated[
     int | None, typer.Option(metavar="STEPS", help="Use the run's checkpoint at this step; 0 is the cloned policy.")
 ]
 Stochastic = Annotated[bool, typer.Option("--stochastic", help="Sample actions, not the likeliest.")]
-Threads = Annotated[
-    int | None, typer.Option(min=1, help="Cores to use.  [default: all; on vectors, torch itself takes 1]")
-]
+Threads = Annotated[int | None, typer.Option(min=1, help="Cores for simulators, and for a CNN.  [default: all]")]
 Steps = Annotated[
-    int | None, typer.Option(min=0, help="Environment steps; 0 only clones.  [default: until it stops improving]")
+    int | None,
+    typer.Option(min=0, help="Environment steps; 0 only clones.  [default: the preset's, or fewer if it settles]"),
 ]
 Device = Annotated[str, typer.Option(help="Torch device.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

@@ -13,9 +13,9 @@ from sb3_sail.experiments.errors import UsageError
 
 @contextmanager
 def torch_threads(threads: int | None, observation_space: spaces.Space) -> Iterator[None]:
-    """Set torch's threads for a block: by default one, since more only slow a small network, but all for a CNN."""
+    """Set torch's threads for a block: one on vectors, where more only slow it, and by default all on images."""
     before = th.get_num_threads()
-    th.set_num_threads(threads or (before if has_images(observation_space) else 1))
+    th.set_num_threads((threads or before) if has_images(observation_space) else 1)
     try:
         yield
     finally:

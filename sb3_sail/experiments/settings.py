@@ -1,6 +1,7 @@
 """Everything that decides a training run, and the presets that fill in what was left unsaid."""
 
 import math
+import warnings
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,7 +12,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_sail.common.observations import is_frame_stack
-from sb3_sail.defaults import PRESETS
+from sb3_sail.defaults import PRESETS, SPRITE_FEATURES
 from sb3_sail.demonstrations import Demonstrations
 from sb3_sail.demonstrations.fitting import FittedDemonstrations
 from sb3_sail.experiments.algorithms import algorithm_class
@@ -32,7 +33,6 @@ RESERVED_ARGUMENTS = {
     "device": "--device",
     "tensorboard_log": "--out",
 }
-SPRITE_FEATURES = "import:sb3_sail.sprites.SpriteFeatures"
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,8 @@ class TrainSettings:
         return extractor == SPRITE_FEATURES or (not wants_cnn and self._shows_ball(demonstrations))
 
     def _shows_ball(self, demonstrations: Demonstrations) -> bool:
-        with closing(BaseAlgorithm._wrap_env(self.task.make_vec_env(1, self.seed))) as env:
+        with closing(BaseAlgorithm._wrap_env(self.task.make_vec_env(1, self.seed))) as env, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The model gives the same ones.
             steps = FittedDemonstrations(demonstrations, env)
             rows = np.arange(0, steps.n_steps, math.ceil(steps.n_steps / MAX_STATES))
             return is_frame_stack(env.observation_space) and shows_ball(np.asarray(steps.observations(rows)))
@@ -104,6 +105,7 @@ class TrainSettings:
         same_network = len(extractors) == 1 and self.policy in (None, preset.get("policy"))
         if not (same_network and has_actions and chosen.get("pretrain_steps") != 0):
             arguments.pop("freeze_convolutions", None)
+            arguments.pop("learning_rate", None)
         if self.task.n_stacked == 1:
             arguments.pop("ratio_input", None)
         return preset | {"algo_kwargs": arguments}

@@ -12,9 +12,11 @@ from typing import Any
 
 import gymnasium as gym
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 
 from sb3_sail.common.arguments import OBSERVATION_SPACES
+from sb3_sail.common.observations import leaves
 from sb3_sail.envs.atari import VECTOR_ARGUMENTS, is_atari, make_atari, make_atari_vec
 from sb3_sail.envs.parallel import ParallelVecEnv
 from sb3_sail.experiments.arguments import import_object, import_user_module, parse_value
@@ -23,6 +25,8 @@ from sb3_sail.experiments.errors import UsageError, require
 ATARI_FRAME_STACK = 4
 FALLBACK_TIME_LIMIT = 10_000
 MIN_ENVS_EACH = 4  # With fewer, a process's messages cost more than it saves.
+MIN_IMAGE_SIDE = 36  # That SB3's CNN can take.
+FLATTEN = "--wrapper gymnasium.wrappers.FlattenObservation"
 MAKING_ERRORS = (ImportError, TypeError, ValueError, AssertionError, AttributeError, KeyError, NotImplementedError)
 
 Normalizer = Callable[[VecEnv], VecEnv]
@@ -121,6 +125,11 @@ class Task:
             raise UsageError(f"cannot stack the observations of {self.env_id}: {error}") from error
 
 
+def has_tiny_image(space: gym.Space) -> bool:
+    """Whether SB3 would take a grid of symbols, such as MiniGrid's, for an image, and fail to convolve it."""
+    return any(is_image_space(part) and sorted(part.shape)[1] < MIN_IMAGE_SIDE for part in leaves(space))
+
+
 def _checked(env: gym.Env, env_id: str) -> gym.Env:
     """Name the part of an observation that SB3 cannot take. Its own error names nothing."""
     space = env.observation_space
@@ -130,10 +139,11 @@ def _checked(env: gym.Env, env_id: str) -> gym.Env:
         if key in usable:
             continue
         if isinstance(part, gym.spaces.Dict | gym.spaces.Tuple):
-            remedy = "flatten it with --wrapper gymnasium.wrappers.FlattenObservation"
+            remedy = f"flatten it with {FLATTEN}"
         elif usable:
             wrapper = f"gymnasium.wrappers.FilterObservation={json.dumps({'filter_keys': usable})}"
             remedy = f"leave it out with --wrapper {shlex.quote(wrapper)}"
+            remedy += f" {FLATTEN}" if has_tiny_image(space) else ""
         else:
             remedy = "turn it into numbers with a --wrapper"
         name = "the observation" if key is None else f"the observation {key!r}"

@@ -13,12 +13,13 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_sail.demonstrations import DemonstrationError, Demonstrations
 from sb3_sail.experiments.algorithms import algorithm_class
 from sb3_sail.experiments.arguments import build_arguments
+from sb3_sail.experiments.checkpointer import Checkpointer
 from sb3_sail.experiments.errors import UsageError
-from sb3_sail.experiments.keeper import RunKeeper
 from sb3_sail.experiments.normalization import Normalization, start_normalizing
 from sb3_sail.experiments.run_folder import RunFolder
 from sb3_sail.experiments.runtime import check_device, count_cores, torch_threads
 from sb3_sail.experiments.settings import TrainSettings, default_policy
+from sb3_sail.experiments.tasks import FLATTEN, has_tiny_image
 
 Report = Callable[[str], None]
 
@@ -99,6 +100,11 @@ def _new_model(settings: TrainSettings, env: VecEnv, demonstrations: Demonstrati
         )
     except DemonstrationError:
         raise
+    except RuntimeError as error:
+        if not has_tiny_image(env.observation_space):
+            raise
+        advice = f"flatten it with {FLATTEN}, for the demonstrations too"
+        raise UsageError(f"{settings.task.env_id} shows an image too small for a CNN; {advice}") from error
     except (TypeError, ValueError, AssertionError, NotImplementedError) as error:
         given = ", ".join(f"{name}={value!r}" for name, value in settings.algo_kwargs.items())
         raise UsageError(f"cannot build {algorithm.__name__}({given}): {error}") from error
@@ -107,19 +113,19 @@ def _new_model(settings: TrainSettings, env: VecEnv, demonstrations: Demonstrati
 def _learn(
     run: RunFolder, model: BaseAlgorithm, demonstrations: Demonstrations | None, progress_bar: bool, report: Report
 ) -> None:
-    keeper = RunKeeper(run, model, report)
+    checkpointer = Checkpointer(run, model, report)
     model.set_logger(configure(str(run.tensorboard_path), ["tensorboard", *(["stdout"] if model.verbose else [])]))
     try:
         report(f"Run folder: {run.path}")
         run.save_demonstrations(demonstrations)
-        remaining = keeper.total_steps - model.num_timesteps
+        remaining = checkpointer.total_steps - model.num_timesteps
         if remaining > 0 or not run.checkpoints():
-            model.learn(remaining, keeper, reset_num_timesteps=False, progress_bar=progress_bar)
-        if keeper.was_interrupted:
+            model.learn(remaining, checkpointer, reset_num_timesteps=False, progress_bar=progress_bar)
+        if checkpointer.was_interrupted:
             raise KeyboardInterrupt
-        keeper.finish()
+        checkpointer.finish()
     except KeyboardInterrupt:
         raise RunInterrupted(run) from None
     finally:
-        keeper.restore_signal_handlers()
+        checkpointer.restore_signal_handlers()
         model.logger.close()

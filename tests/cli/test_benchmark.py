@@ -109,3 +109,10 @@ def test_a_report_from_a_table_whose_names_stay_text(command):
     assert "\n'=a" in Path("table.csv").read_text() and reports.read_rows(Path("table.csv")) == rows
     printed = command("benchmark table.csv --out out").out
     assert "| =a&#124;$ | &#60;b> | 0.20 | 0.800 +/- 0.200 | 0.60, 1.00 | 0.30 | 20 |" in printed
+
+
+def test_rows_that_are_run_one_at_a_time_add_up(command, settings):
+    settings.write_text(SETTINGS.replace("steps: 64", "steps: 0"))
+    for seed in (4, 5, 4):
+        command(f"benchmark {settings} --out out --task line --seed {seed}")
+    assert sorted(row.seed for row in reports.read_rows(Path("out/results.csv"))) == [4, 5]

@@ -46,7 +46,7 @@ def test_a_signal_saves_and_the_run_goes_on_without_its_source(command, train_li
 def test_a_second_signal_stops_at_once(command, train_line, monkeypatch):
     # Each of the two environments raises one.
     monkeypatch.setenv("TOY_SIGNAL", "SIGINT")
-    monkeypatch.setattr("sb3_sail.experiments.keeper.ECHO_SECONDS", -1)
+    monkeypatch.setattr("sb3_sail.experiments.checkpointer.ECHO_SECONDS", -1)
     stopped = command(f"{train_line} --steps 256 --env-arg interrupt_at=55 --out run", status=130)
     assert "Saved at 64 steps" in stopped.err
 

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -135,15 +136,15 @@ def test_presets_fill_in_only_what_was_left_unsaid():
     assert (pong.policy, pong.steps, pong.algo_kwargs["gamma"]) == ("CnnPolicy", 0, 0.5)
 
 
-@pytest.mark.parametrize(("threads", "expected"), [(None, 1), (2, 2)])
-def test_training_sets_its_threads_and_puts_them_back(tmp_path, line_demos, threads, expected):
+@pytest.mark.parametrize("threads", [None, 2])
+def test_on_vectors_torch_takes_one_thread_and_gets_its_own_back(tmp_path, line_demos, threads):
     source = DemonstrationSource((str(line_demos),))
     settings = TrainSettings(Task("Line-v0"), source, steps=0, threads=threads, algo_kwargs={"pretrain_steps": 1})
     seen, before = set(), th.get_num_threads()
     th.set_num_threads(3)
     try:
         train(settings, tmp_path / "run", report=lambda _: seen.add(th.get_num_threads()))
-        assert (seen, th.get_num_threads()) == ({expected}, 3)
+        assert (seen, th.get_num_threads()) == ({1}, 3)
     finally:
         th.set_num_threads(before)
 
@@ -242,6 +243,16 @@ def test_a_run_that_was_given_no_steps_ends_once_it_has_settled(command, train_l
     assert RunFolder("run").is_finished() and RunFolder("run").evaluations()[-1]["steps"] == steps
     command("train --resume run --steps 192")
     assert RunFolder("run").evaluations()[-1]["steps"] >= 192
+
+
+@pytest.mark.parametrize("mission", [False, True])
+def test_a_grid_too_small_for_a_cnn_gets_a_remedy_that_works(command, refused, toy_envs, mission):
+    line = f"train --import toy_envs --env Line-v0 --wrapper 'toy_envs:WithGrid={{mission: {mission}}}' --steps 0"
+    np.savez("grids.npz", observations=np.arange(4 * 147).reshape(4, 7, 7, 3) % 9)
+    np.savez("flat.npz", observations=np.arange(4 * 147).reshape(4, 147) % 9)
+    remedy = re.search(r"--wrapper.*FlattenObservation", refused(f"{line} --demos grids.npz"))[0]
+    command(f"{line} {remedy} --demos flat.npz --eval-episodes 1 --out run")
+    assert yaml.safe_load(Path("run/run.yml").read_text())["settings"]["policy"] == "MlpPolicy"
 
 
 def test_several_cores_give_the_run_that_one_does(command, train_line):

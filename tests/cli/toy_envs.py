@@ -51,6 +51,19 @@ class WithMission(gym.ObservationWrapper):
         return {"place": observation, "mission": "walk"}
 
 
+class WithGrid(gym.ObservationWrapper):
+    """As MiniGrid does, it shows a few symbols in the shape of an image."""
+
+    def __init__(self, env, mission=False):
+        super().__init__(env)
+        text = {"mission": spaces.Text(9)} if mission else {}
+        self.observation_space = spaces.Dict(image=spaces.Box(0, 255, (7, 7, 3), np.uint8), **text)
+
+    def observation(self, observation):
+        seen = {"image": np.full((7, 7, 3), observation[0], np.uint8), "mission": "walk"}
+        return {key: seen[key] for key in self.observation_space}
+
+
 def walk_home(observation):
     return [-0.5 if observation[0] > 50 else 0.5]
 

@@ -79,7 +79,9 @@ def filming(task: Task, path: Path, play_beside: Callable[[Watcher], Any] | None
     """
     if path.suffix.lower() not in (".mp4", ".gif"):
         raise UsageError(f"videos are written as MP4 or GIF, so {path} must end in .mp4 or .gif")
-    require("imageio_ffmpeg", "imageio[ffmpeg]", "A video")
+    is_gif = path.suffix.lower() == ".gif"
+    if not is_gif:
+        require("imageio_ffmpeg", "imageio[ffmpeg]", "A video")
     imageio = require("imageio.v2", "imageio[ffmpeg]", "A video")
     left: deque[np.ndarray] = deque()
     right: deque[np.ndarray] = deque(maxlen=1)
@@ -92,7 +94,6 @@ def filming(task: Task, path: Path, play_beside: Callable[[Watcher], Any] | None
     if play_beside is not None:
         play_beside(Camera(task, left.append))
     rate = camera.frames_per_second
-    is_gif = path.suffix.lower() == ".gif"
     settings = {"duration": 1000 / rate, "loop": 0} if is_gif else {"fps": rate, "macro_block_size": 2}
     with atomically(path) as partial, imageio.get_writer(partial, **settings) as writer:
         yield camera

@@ -23,7 +23,7 @@ LOGGED = {"mean_reward": "mean_return", "mean_ep_length": "mean_length", "succes
 ECHO_SECONDS = 1.0
 
 
-class RunKeeper(BaseCallback):
+class Checkpointer(BaseCallback):
     """Save checkpoints, evaluate after cloning and at each quarter, and turn Ctrl-C into a saved stop.
 
     Evaluations are only reported: nothing here chooses a policy by them.
