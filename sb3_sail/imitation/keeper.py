@@ -28,8 +28,9 @@ FIELDS = (*COUNTS, "age", "candidate_age", "doubts_clone", "conditions")
 RECORDS = ("candidate", "recent", "best", "clone")
 # A few episodes say little. Successive candidates are alike, so they share a record unless their own ones disagree.
 SHARED_ROUNDS = 3
-# A candidate must beat the clone by this many standard errors.
-MARGIN = 0.5
+# A candidate must beat the clone by this many standard errors. On distance alone, it must also gain this share:
+# less than that is style, and says nothing of skill.
+MARGIN, MIN_GAIN = 0.5, 0.1
 # A later policy has learned from more, and the best record was partly luck. So a candidate may be behind that by
 # this share of its gain over the clone, plus so many standard errors, in its own episodes and in the shared ones.
 TOLERANCE, OWN_ERRORS, SHARED_ERRORS = 0.03, 0.8, 1.5
@@ -138,7 +139,8 @@ class Keeper:
         self.doubts_clone = not beats_clone and len(records["clone"]) < n_wanted
         bar = best.mean + TOLERANCE * (clone.mean - best.mean)
         is_behind = own.exceeds(bar, best.error, OWN_ERRORS) or recent.exceeds(bar, best.error, SHARED_ERRORS)
-        if beats_clone and not is_behind:
+        has_reward = coefs[1] != 0
+        if beats_clone and (has_reward or gain > MIN_GAIN * clone.mean) and not is_behind:
             self.keep(self.candidate, self.candidate_at)
             if recent.mean < best.mean:
                 records["best"] = records["recent"]

@@ -40,6 +40,8 @@ def keeper_after(*rounds, reward_coef=0.0):
     [
         ([1.0, 1.2, 1.5], 0),
         ([1.0, 0.999], 0),  # Within the noise.
+        ([1.0, 0.95], 0),  # Beyond the noise, but too little to matter.
+        ([1.0, 0.85], 1),
         ([1.0, 0.5, 0.3, 0.9], 2),
         ([1.0, 0.3, 1.8, 0.31], 3),  # As good as the best, and it has learned for longer.
         ([1.0, 0.3, 0.33, 0.36, 0.39, 0.42], 2),  # Small losses do not add up.
