@@ -132,6 +132,7 @@ def test_an_environment_whose_episodes_never_end_is_judged_too():
 @pytest.mark.parametrize("algorithm", [SAIL, ReplaySAIL])
 def test_ten_calls_equal_one(algorithm, short_warm_up, monkeypatch):
     monkeypatch.setattr(algorithm, "judged_share", 0.35)
+    monkeypatch.setattr("sb3_sail.imitation.keeper.MIN_GAIN", 0)  # So short a run gains little.
     defaults = {"average_last": None, "action_coef": 100, "pretrain_steps": 0, **seldom(algorithm)}
     defaults["learning_rate"] = Decay(3e-3, half_life=2000, warm_up=500)
     once, in_parts = (reacher(algorithm, **defaults) for _ in range(2))
