@@ -28,6 +28,8 @@ AVERAGE_LAST = 0.5
 WARM_UP = 0.2
 # Among so few inputs none is to spare, and the prior on sparsity would only blur the fit.
 FEW_INPUTS = 3
+# The prior counts against at least so many steps. It would outweigh a handful, and the clone would ignore every input.
+FEW_STEPS = 100
 
 
 def clone(loss: PolicyLoss, reference: Reference, n_updates: int, sparsity: float, progress_bar: bool) -> float:
@@ -44,6 +46,7 @@ def clone(loss: PolicyLoss, reference: Reference, n_updates: int, sparsity: floa
     n_unaveraged = int((1 - AVERAGE_LAST) * n_updates) if sees_images else n_updates - 1
     learning_rate = Decay(LEARNING_RATE, half_life=math.inf, warm_up=WARM_UP * n_updates if sees_images else 0)
     coef = loss.action_coef or FALLBACK_ACTION_COEF
+    n_steps = max(len(loss.action_term), FEW_STEPS)
     first_layer = next(policy.mlp_extractor.policy_net.children(), None)
     policy.set_training_mode(True)
     with _seeing_gaps(policy, first_layer, reference):
@@ -52,7 +55,7 @@ def clone(loss: PolicyLoss, reference: Reference, n_updates: int, sparsity: floa
             error = loss.action_term.loss(policy)
             terms = {"action": coef * error}
             if sparsity and isinstance(first_layer, nn.Linear) and first_layer.in_features > FEW_INPUTS:
-                terms["sparsity"] = coef * sparsity / len(loss.action_term) * first_layer.weight.norm(dim=0).sum()
+                terms["sparsity"] = coef * sparsity / n_steps * first_layer.weight.norm(dim=0).sum()
             loss.descend(optimizer, terms)
             if update > n_unaveraged:
                 average.blend(parameters, 1 / (update - n_unaveraged))

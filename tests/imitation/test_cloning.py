@@ -4,6 +4,7 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_sail import SAIL, Demonstrations
+from sb3_sail.envs.racetrack import RacetrackExpert
 from sb3_sail.imitation.policy_loss import PolicyLoss
 from tests.toys import IMAGE, Noise, quick
 
@@ -32,3 +33,10 @@ def test_only_on_images_do_its_steps_start_small(env, shares, monkeypatch):
     monkeypatch.setattr(PolicyLoss, "descend", lambda _, optimizer, __: rates.append(optimizer.param_groups[0]["lr"]))
     quick(SAIL, env, pretrain_steps=20).learn(0)
     assert rates == pytest.approx(1e-3 * np.array(shares))
+
+
+def test_the_prior_does_not_outweigh_a_demonstration_of_a_few_steps():
+    shown = Demonstrations.record(RacetrackExpert(), "Racetrack-v0", 1, seed=0)
+    model = SAIL("MlpPolicy", "Racetrack-v0", demonstrations=shown, seed=0).learn(0)
+    predicted = model.predict(shown[0].observations[:-1], deterministic=True)[0]
+    assert shown.n_steps < 12 and np.mean(predicted == shown[0].actions) > 0.8
