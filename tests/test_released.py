@@ -8,14 +8,18 @@ import pytest
 import torch as th
 
 from sb3_sail.cli import main
-from tests.released.write import HERE, MODELS, demonstrations_for, outputs
+from tests.released import write, write_format_7
+from tests.released.write import HERE, outputs
+from tests.released.write_format_7 import demonstrations_for
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # SB3 only warns of what it cannot unpickle.
 
+MODELS = write.MODELS | {f"format-7/{name}": recipe for name, recipe in write_format_7.MODELS.items()}
 
-def load(name, folder=HERE):
+
+def load(name, path=None):
     algorithm, make_env, _ = MODELS[name]
-    return algorithm.load(folder / f"{name}.zip", make_env(), "cpu", demonstrations=demonstrations_for(make_env))
+    return algorithm.load(path or HERE / name, make_env(), "cpu", demonstrations=demonstrations_for(make_env))
 
 
 def updates_of(model, name):
@@ -24,9 +28,9 @@ def updates_of(model, name):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_computes_what_it_did_also_when_saved_again(name, tmp_path):
-    load(name).save(tmp_path / name)
+    load(name).save(tmp_path / "again")
     with np.load(HERE / f"{name}-outputs.npz") as then:
-        for model in (load(name), load(name, tmp_path)):
+        for model in (load(name), load(name, tmp_path / "again")):
             th.testing.assert_close(outputs(model), dict(then), atol=1e-4, rtol=0)
 
 
@@ -38,8 +42,9 @@ def test_a_model_goes_on_from_its_optimizers_state(name):
     assert 0 < before < updates_of(model, "reference.ratio_model.optimizer")
 
 
-def test_a_run_folder_scores_what_it_did_and_resumes(tmp_path, capsys):
-    run = shutil.copytree(HERE / "run", tmp_path / "run")
+@pytest.mark.parametrize("name", ["run", "format-7/run"])
+def test_a_run_folder_scores_what_it_did_and_resumes(name, tmp_path, capsys):
+    run = shutil.copytree(HERE / name, tmp_path / "run")
     evaluations = json.loads((run / "evaluations.json").read_text())
     assert main(["evaluate", str(run), "--episodes", "2", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["returns"] == pytest.approx(evaluations[-1]["returns"], rel=1e-4)

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from sb3_sail import SAIL, Demonstrations, ReplaySAIL
 from sb3_sail.cli import main
 from sb3_sail.cnn import SmallCNN
+from sb3_sail.demonstrations.episode import map_arrays
 from sb3_sail.sprites import SpriteFeatures
 from tests.ball_game import Catch
 from tests.toys import Noise, quick, random_demonstrations
@@ -59,10 +60,21 @@ def demonstrations_for(make_env):
 
 def outputs(model):
     """Return what the model computes on the first demonstrated states."""
-    observations = model.demonstrations[0].observations[:8].copy()
-    distribution = model.policy.get_distribution(th.tensor(observations))
+    observations = map_arrays(lambda rows: rows[:8].copy(), model.demonstrations[0].observations)
+    distribution = model.policy.get_distribution(map_arrays(th.tensor, observations))
     acts = distribution.mode() if hasattr(model.policy, "log_std") else distribution.distribution.logits
     return {"policy": acts.detach().numpy(), "log_ratio": model.log_ratio(observations)}
+
+
+def write_run(more_flags=""):
+    shutil.copy(SHOWN, "shown.npz")
+    small = "--set policy_kwargs.net_arch=[4] --set head_kwargs.net_arch=[8] --set pretrain_steps=20 --set n_steps=16"
+    flags = f"--env Pendulum-v1 --demos shown.npz --steps 32 --n-envs 2 --normalize --eval-episodes 2 {small}"
+    main(f"train {flags} {more_flags} --no-progress --out run".split())
+    Path("shown.npz").unlink()
+    # These name the machine.
+    shutil.rmtree("run/tensorboard")
+    Path("run/run.yml").write_text(Path("run/run.yml").read_text().replace(f"{Path.cwd()}/", ""))
 
 
 if __name__ == "__main__":
@@ -71,12 +83,4 @@ if __name__ == "__main__":
         model = quick(algorithm, make_env(), demonstrations=demonstrations_for(make_env), **arguments).learn(320)
         model.save(HERE / name)
         np.savez(HERE / f"{name}-outputs.npz", **outputs(model))
-
-    shutil.copy(SHOWN, "shown.npz")
-    small = "--set policy_kwargs.net_arch=[4] --set head_kwargs.net_arch=[8] --set pretrain_steps=20 --set n_steps=16"
-    flags = f"--env Pendulum-v1 --demos shown.npz --steps 32 --n-envs 2 --normalize --eval-episodes 2 {small}"
-    main(f"train {flags} --no-progress --out run".split())
-    Path("shown.npz").unlink()
-    # These name the machine.
-    shutil.rmtree("run/tensorboard")
-    Path("run/run.yml").write_text(Path("run/run.yml").read_text().replace(f"{Path.cwd()}/", ""))
+    write_run()
