@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
+
+import numpy as np
 
 from sb3_sail.demonstrations import storage
 from sb3_sail.demonstrations.checks import NO_STEPS, check_episode, make_alike
@@ -15,6 +17,7 @@ from sb3_sail.demonstrations.episode import DemonstrationError, Episode, by_path
 from sb3_sail.demonstrations.flattening import flatten_rows
 from sb3_sail.demonstrations.readers import list_sources, read
 from sb3_sail.demonstrations.readers.options import DEFAULT_MAX_BYTES, ReadOptions
+from sb3_sail.demonstrations.retiming import shifted, strided
 from sb3_sail.demonstrations.splitting import cut_at, split
 
 if TYPE_CHECKING:
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
 
 _IN_MEMORY = "Demonstrations"
 _LONGEST_MESSAGE = 600
+_RUNS_LISTED = 20
 
 
 @contextmanager
@@ -79,6 +83,9 @@ class Demonstrations(Sequence[Episode]):
         flatten: gym.Space | None = None,
         mask: str | None = None,
         observation_keys: Sequence[str] | None = None,
+        endings: Literal["terminated", "cut-off"] | None = None,
+        shift: int = 0,
+        stride: int = 1,
     ) -> Demonstrations:
         """
         Read demonstrations in any of the supported layouts.
@@ -93,10 +100,18 @@ class Demonstrations(Sequence[Episode]):
             as ``gymnasium.wrappers.FlattenObservation`` does
         :param mask: For robomimic, the mask whose episodes to read, such as ``"train"``
         :param observation_keys: The keys of Dict observations to read, in the order in which they join to a vector
+        :param endings: How all episodes ended, whatever the source says: ``"terminated"`` or ``"cut-off"``
+        :param shift: Gives each observation the action and reward of the row that many later.
+            Use 1 if each action was stored with the observation that it led to.
+        :param stride: Makes one step of that many rows, for a log at a multiple of the environment's rate
         :raises DemonstrationError: With the file, the cause and the remedy
         """
+        if endings not in (None, "terminated", "cut-off"):
+            raise DemonstrationError(f"endings is {endings!r}. Give 'terminated' or 'cut-off', or leave it out.")
+        if not isinstance(shift, int | np.integer) or not isinstance(stride, int | np.integer) or stride < 1:
+            raise DemonstrationError(f"shift is {shift!r} and stride {stride!r}. Give integers, the stride at least 1.")
         if isinstance(source, Demonstrations) and flatten is None and mask is None and not observation_keys:
-            return source
+            return source._mended(endings, shift, stride)
         keys = [observation_keys] if isinstance(observation_keys, str) else observation_keys or ()
         options = ReadOptions(trusted, max_bytes, columns or {}, mask, keys)
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else _IN_MEMORY
@@ -124,7 +139,19 @@ class Demonstrations(Sequence[Episode]):
                     places.append(f"{place} of {part}" if is_file and len(parts) > 1 else place)
         if len(parts) == 1 and isinstance(parts[0], str | Path):
             name = str(parts[0])
-        return cls._of_checked(episodes, places, name)
+        return cls._of_checked(episodes, places, name)._mended(endings, shift, stride)
+
+    def _mended(self, endings: str | None, shift: int, stride: int) -> Demonstrations:
+        if (endings, shift, stride) == (None, 0, 1):
+            return self
+        episodes = []
+        for episode, place in zip(self, self._places, strict=True):
+            if (episode := shifted(episode, shift)).n_steps < 1:
+                raise DemonstrationError(f"{self._name}: a shift of {shift} leaves no steps in {place}. Leave it out.")
+            if endings is not None:
+                episode = replace(episode, terminated=endings == "terminated", ending_stated=True)
+            episodes.append(strided(episode, stride))
+        return self._of_checked(episodes, self._places, self._name)
 
     @classmethod
     def from_arrays(
@@ -204,6 +231,22 @@ class Demonstrations(Sequence[Episode]):
         if len(episodes) == len(self):
             return self
         return self._of_checked(episodes, [f"episode {index}" for index in range(len(episodes))], self._name)
+
+    @property
+    def inferred(self) -> tuple[str, ...]:
+        """A sentence for each kind of boundary or row that was inferred, and not marked in the source."""
+        found: dict[str, list[int]] = {}
+        for index, episode in enumerate(self):
+            for note in episode.inferred:
+                found.setdefault(note, []).append(index)
+        return tuple(f"{self._name}, {self._listed(indices)}: {note}." for note, indices in found.items())
+
+    def _listed(self, indices: list[int]) -> str:
+        if len(indices) == 1:
+            return self._places[indices[0]]
+        runs = np.split(indices, np.flatnonzero(np.diff(indices) > 1) + 1)
+        text = ", ".join(f"{run[0]} to {run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:_RUNS_LISTED])
+        return f"episodes {text}" + (f" and others, {len(indices)} in all" if len(runs) > _RUNS_LISTED else "")
 
     @property
     def n_steps(self) -> int:

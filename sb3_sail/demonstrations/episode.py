@@ -1,7 +1,7 @@
 """One demonstrated episode, and helpers for observations that are an array or a dict of arrays."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,9 @@ class Episode:
     :param n_steps: T. Left at 0, it is the number of actions or rewards, or else one less than that of observations.
     :param unsplit: Whether its source marks no timeouts, so that an environment's time limit must cut it up
     :param ordered: Whether the keys of its observations are in the order in which they join to a vector
+    :param shift: By how many rows its actions were moved, which made it as many steps shorter
+    :param inferred: What a reader concluded about its boundaries and rows, where the source did not mark it
+    :param ending_stated: Whether the user said how it ended, so that no other evidence may change ``terminated``
     """
 
     observations: Observations
@@ -34,6 +37,9 @@ class Episode:
     n_steps: int = 0
     unsplit: bool = False
     ordered: bool = False
+    shift: int = 0
+    inferred: tuple[str, ...] = ()
+    ending_stated: bool = False
 
     def __post_init__(self) -> None:
         observations = as_observations(self.observations)
@@ -52,6 +58,11 @@ class Episode:
 
     def __repr__(self) -> str:
         return f"Episode(n_steps={self.n_steps}, terminated={self.terminated})"
+
+
+def noted(episode: Episode, *notes: str) -> Episode:
+    """The episode, with more that was inferred about it."""
+    return replace(episode, inferred=(*episode.inferred, *notes)) if notes else episode
 
 
 def as_rows(values: Any, name: str) -> np.ndarray:

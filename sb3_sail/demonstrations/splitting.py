@@ -1,6 +1,7 @@
 """The one splitter: from arrays, named by their roles in the vocabulary, to episodes."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +15,7 @@ from sb3_sail.demonstrations.episode import (
     count_rows,
     map_arrays,
     named_arrays,
+    noted,
     one_per_step,
     shape_of,
     take_rows,
@@ -77,16 +79,31 @@ def split(
 
 def cut_at(episode: Episode, time_limit: int) -> list[Episode]:
     """The episodes that a time limit made of steps in which its resets go unmarked."""
-    lasts = np.arange(time_limit, episode.n_steps, time_limit) - 1
-    if not len(lasts) or not (episode.unsplit or boundaries.resets_after(episode.observations, lasts)):
+
+    def leaps_every(period: int) -> bool:
+        lasts = np.arange(period, episode.n_steps, period) - 1 - max(-episode.shift, 0)
+        return len(lasts) > 0 and boundaries.resets_after(episode.observations, lasts)
+
+    if episode.n_steps <= time_limit:
+        return [episode]
+    # A log of the actions that led to each observation may have one more row in each episode, for the reset.
+    period = time_limit + (episode.shift > 0 and leaps_every(time_limit + 1))
+    if not (episode.unsplit or leaps_every(period)):
         return [episode]
     pieces = []
-    for start in range(0, episode.n_steps, time_limit):
-        rows, is_last = slice(start, start + time_limit), start + time_limit >= episode.n_steps
-        actions, rewards = (None if array is None else array[rows] for array in (episode.actions, episode.rewards))
-        seen = take_rows(episode.observations, slice(start, None) if is_last else rows)
-        n_steps = min(time_limit, episode.n_steps - start)
-        pieces.append(Episode(seen, actions, rewards, episode.terminated and is_last, n_steps, False, episode.ordered))
+    for start in range(0, episode.n_steps, period):
+        is_last = start + period >= episode.n_steps
+        # A shift has paired the last steps before a reset with rows from after it.
+        stop = min(start + period - abs(episode.shift), episode.n_steps)
+        actions, rewards = (None if rows is None else rows[start:stop] for rows in (episode.actions, episode.rewards))
+        seen = take_rows(episode.observations, slice(start, None if is_last else stop + (episode.shift > 0)))
+        piece = replace(
+            episode, observations=seen, actions=actions, rewards=rewards, n_steps=stop - start, unsplit=False
+        )
+        if not is_last:
+            note = f"no end is marked, so it was cut at the time limit of {time_limit} steps"
+            piece = noted(replace(piece, terminated=False, ending_stated=False), note)
+        pieces.append(piece)
     return pieces
 
 

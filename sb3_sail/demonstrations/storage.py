@@ -13,7 +13,7 @@ from sb3_sail.demonstrations.episode import DemonstrationError, Episode, count_r
 VERSION_KEY = "sb3_sail_format"
 VERSION = 1
 # Fields of an episode that a file may lack.
-_OPTIONAL = ("unsplit", "ordered")
+_OPTIONAL = ("unsplit", "ordered", "shift", "ending_stated")
 
 
 def write(episodes: Sequence[Episode], path: Path) -> None:
@@ -79,7 +79,7 @@ def unpack(arrays: Mapping[str, np.ndarray]) -> list[Episode]:
                 rewards[reward : reward + n_steps] if rewards is not None and has_rewards else None,
                 terminated,
                 n_steps,
-                *(name in arrays and bool(arrays[name][len(episodes)]) for name in _OPTIONAL),
+                **{name: arrays[name][len(episodes)].item() for name in _OPTIONAL if name in arrays},
             )
         )
         row, step, reward = row + n_observations, step + n_steps, reward + n_steps * has_rewards
