@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 from sb3_sail.common.distributions import ClippedGaussian, unchecked
 from sb3_sail.common.extractors import Extractor, is_fixed, preprocess
-from sb3_sail.common.layers import Rescaler, Standardizer
+from sb3_sail.common.layers import Rescaler, Standardizer, is_unbounded
 from sb3_sail.common.observations import chunks, example, has_images, is_finite, is_image
 
 __all__ = ["Extractor", "SailCnnPolicy", "SailMultiInputPolicy", "SailPolicy"]
@@ -121,6 +121,8 @@ class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
         self.standardize_inputs = standardize_inputs
         self.standardizer = ObservationStandardizer(observation_space)
         self.rescaler = None
+        if self.squash_output and is_unbounded(*flat_bounds(action_space)).any():
+            raise ValueError(f"`squash_output` needs real bounds on the actions, and {action_space} is too wide.")
         if isinstance(action_space, spaces.Box) and not self.squash_output:
             self.rescaler = Rescaler(*action_bounds(self))
             if not self.use_sde:
@@ -169,6 +171,17 @@ class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
         if not is_finite(observation):
             raise ValueError("The observation holds NaN or infinity.")
         return super().obs_to_tensor(observation)
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """As in SB3, but the actions of an integer Box are rounded."""
+        actions, state = super().predict(observation, state, episode_start, deterministic)
+        return rounded_for(self.action_space, actions), state
 
     def _get_action_dist_from_latent(self, latent_pi: Tensor) -> Distribution:
         if self.rescaler is None:
@@ -225,9 +238,20 @@ def actor_parameters(policy: ActorCriticPolicy) -> dict[str, nn.Parameter]:
     return {name: named[name] for name, gradient in zip(named, gradients, strict=True) if gradient is not None}
 
 
+def rounded_for(space: spaces.Space, actions: np.ndarray) -> np.ndarray:
+    """Return the nearest actions of an integer Box, and others as they are. A cast alone would turn 0.99 into 0."""
+    is_whole = isinstance(space, spaces.Box) and not np.issubdtype(space.dtype, np.floating)
+    return actions.round().astype(space.dtype) if is_whole else actions
+
+
+def flat_bounds(space: spaces.Space, device: th.device | str = "cpu") -> tuple[Tensor, Tensor]:
+    assert isinstance(space, spaces.Box)
+    # float64's largest number is infinite as a float32.
+    low, high = (th.tensor(x, dtype=th.float32, device=device).flatten().nan_to_num() for x in (space.low, space.high))
+    return low, high
+
+
 def action_bounds(policy: BasePolicy) -> tuple[Tensor, Tensor]:
     """Return the flat bounds of a policy's Box actions, in the units of its distribution."""
-    space = policy.action_space
-    assert isinstance(space, spaces.Box)
-    low, high = (th.tensor(x, dtype=th.float32, device=policy.device).flatten() for x in (space.low, space.high))
+    low, high = flat_bounds(policy.action_space, policy.device)
     return (-th.ones_like(low), th.ones_like(high)) if policy.squash_output else (low, high)

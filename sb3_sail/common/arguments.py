@@ -56,3 +56,9 @@ def require_spaces(
                     f"`env` has an unsupported {kind} space, {part}: Stable-Baselines3 counts from 0. "
                     "Shift it with a wrapper."
                 )
+            is_nested = isinstance(part, spaces.MultiDiscrete) and part.nvec.ndim != 1
+            if is_nested or (kind == "action" and isinstance(part, spaces.MultiBinary) and not isinstance(part.n, int)):
+                raise ValueError(
+                    f"`env` has an unsupported {kind} space, {part}: Stable-Baselines3 takes only a flat one, such as "
+                    "MultiDiscrete([2, 3]) or MultiBinary(4). Flatten it with a wrapper."
+                )

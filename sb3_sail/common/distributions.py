@@ -16,11 +16,13 @@ from torch.nn import functional as F
 from sb3_sail.common.layers import Rescaler
 
 LOG_ROOT_TAU = math.log(math.tau) / 2
+# A bound this many standard deviations away clips nothing. The distance to a farther one may overflow.
+OUT_OF_REACH = 20.0
 
 
 def clipped_mean(mean: Tensor, std: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """Return the mean of a Gaussian's samples, once they are clipped to the bounds."""
-    z = th.stack([low - mean, mean - high]) / std
+    z = (th.stack([low - mean, mean - high]) / std).clamp_min(-OUT_OF_REACH)
     # How far samples pass each bound on average is z * cdf(z) + pdf(z), and GELU is the first term.
     below, above = F.gelu(z).add((-0.5 * z.square()).exp(), alpha=1 / math.sqrt(2 * math.pi))
     return mean.addcmul(std, below - above)

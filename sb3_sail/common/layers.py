@@ -10,6 +10,8 @@ from torch import Tensor, nn
 ROUNDING = 1e-6
 MAX_DEVIATIONS = 5.0
 NARROW_SHARE = 0.2
+# Bounds farther apart than this stand in for infinity, which SB3 refuses. Scaled by them, float32 cannot tell 0 from 1.
+UNBOUNDED_WIDTH = 1e7
 # A terminal flag enters a network as this many standard deviations, so that it stands out among the inputs.
 TERMINAL_INPUT = 3.0
 # A small network's activations on this many rows stay in the processor's cache.
@@ -53,8 +55,18 @@ class Standardizer(nn.Module):
         return (centred / self.spread).clamp(-self.limit, self.limit) if self.rescale else centred
 
 
+def is_unbounded(low: Tensor, high: Tensor) -> Tensor:
+    return high - low > UNBOUNDED_WIDTH
+
+
+def nominal_range(low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the centre and half the width of these bounds. Unbounded actions get a unit range, as near 0 as fits."""
+    unbounded, near_zero = is_unbounded(low, high), th.zeros_like(low).clamp(low + 1, high - 1)
+    return th.where(unbounded, near_zero, (high + low) / 2), th.where(unbounded, 1.0, (high - low) / 2)
+
+
 class Rescaler(nn.Module):
-    """Maps [-1, 1] to the range that actions are measured in: their bounds, unless ``fit`` finds those far too wide.
+    """Maps [-1, 1] to the range that actions are measured in: their bounds, unless those are far too wide.
 
     ``bounded`` says whether deterministic actions allow for clipping to the bounds. It is false for the weights of
     SB3's policies, which go on acting as they did.
@@ -68,8 +80,10 @@ class Rescaler(nn.Module):
 
     def __init__(self, low: Tensor, high: Tensor) -> None:
         super().__init__()
-        self.register_buffer("center", (high + low) / 2)
-        self.register_buffer("half_range", (high - low) / 2)
+        self.is_fitted = False
+        center, half_range = nominal_range(low, high)
+        self.register_buffer("center", center)
+        self.register_buffer("half_range", half_range)
         self.register_buffer("bounded", th.tensor(True))
         self.register_buffer("low", low, persistent=False)
         self.register_buffer("high", high, persistent=False)
@@ -79,13 +93,14 @@ class Rescaler(nn.Module):
         return {"center": th.zeros_like(self.low), "half_range": th.ones_like(self.low), "bounded": th.tensor(False)}
 
     def fit(self, actions: Tensor) -> None:
-        """Narrow the range to these actions', wherever they use only a small share of it."""
+        """Take these actions' range wherever they use only a small share of the present one, or have no bounds."""
         low, high = actions.aminmax(dim=0)
         share = ((high - low) / 2 / self.half_range).nan_to_num()
         share = share.where(share > 0, share.max())  # A constant action says nothing of its scale.
-        is_narrow = (share > 0) & (share < NARROW_SHARE)
-        self.center.copy_(th.where(is_narrow, (high + low) / 2, self.center))
-        self.half_range.mul_(th.where(is_narrow, share, 1.0))
+        is_narrow, unbounded = (share > 0) & (share < NARROW_SHARE), is_unbounded(self.low, self.high)
+        self.center.copy_(th.where(is_narrow | unbounded, (high + low) / 2, self.center))
+        self.half_range.mul_(th.where(is_narrow | unbounded & (share > 0), share, 1.0))
+        self.is_fitted = True
 
     def forward(self, inputs: Tensor) -> Tensor:
         return th.addcmul(self.center, inputs, self.half_range)

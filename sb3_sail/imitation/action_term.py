@@ -1,5 +1,6 @@
 """The action term of the objective: the likelihood of the demonstrated actions."""
 
+import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -12,9 +13,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from sb3_sail.common.distributions import ClippedGaussian
+from sb3_sail.common.layers import is_unbounded, nominal_range
 from sb3_sail.common.observations import random_rows, to_tensors
 from sb3_sail.demonstrations.fitting import FittedDemonstrations
-from sb3_sail.policies import FIRST_STAGE, action_bounds
+from sb3_sail.policies import FIRST_STAGE, action_bounds, flat_bounds, rounded_for
 
 BATCH_SIZE = 128
 # The noise at which Box actions are scored, as a share of half their range.
@@ -42,7 +44,13 @@ def for_environment(drawn: Tensor, policy: ActorCriticPolicy) -> np.ndarray:
     actions = drawn.cpu().numpy().reshape(-1, *space.shape)  # type: ignore[misc]
     if isinstance(space, spaces.Box):
         actions = (policy.unscale_action(actions) if policy.squash_output else actions).clip(space.low, space.high)
-    return actions
+    return rounded_for(space, actions)
+
+
+def buffer_range(space: spaces.Box) -> tuple[np.ndarray, np.ndarray]:
+    """Return the centre and half the width of the actions that a replay buffer stores as -1 to 1."""
+    center, half_range = nominal_range(*flat_bounds(space))
+    return center.numpy().reshape(space.shape), half_range.numpy().reshape(space.shape)
 
 
 class ActionUnits:
@@ -50,11 +58,18 @@ class ActionUnits:
 
     def __init__(self, policy: ActorCriticPolicy) -> None:
         low, high = action_bounds(policy)
+        center, half_range = nominal = nominal_range(low, high)
         rescaler = getattr(policy, "rescaler", None)
         if rescaler is not None and rescaler.bounded:
-            low, high = rescaler.center - rescaler.half_range, rescaler.center + rescaler.half_range
-        self.center = (high + low) / 2
-        self.half_range = th.where(high > low, (high - low) / 2, 1.0)
+            center, half_range = rescaler.center.clone(), rescaler.half_range
+        self.center, self.half_range = center, half_range.where(half_range > 0, 1.0)
+        has_scale = getattr(rescaler, "is_fitted", False) or not half_range.equal(nominal[1])
+        if is_unbounded(low, high).any() and not has_scale:
+            warnings.warn(
+                f"The bounds of {policy.action_space} are too wide to say how large actions are, so those are taken "
+                "to be about 1 in size. If they are not, give the action space its real bounds.",
+                stacklevel=1,
+            )
 
     def scale(self, actions: Tensor) -> Tensor:
         return (actions - self.center) / self.half_range

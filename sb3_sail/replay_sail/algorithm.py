@@ -24,9 +24,10 @@ from sb3_sail.base import ImitationAlgorithm
 from sb3_sail.common.arguments import require_count, require_range
 from sb3_sail.common.observations import require_finite, take, to_tensors
 from sb3_sail.defaults import DEFAULTS
-from sb3_sail.imitation.action_term import ActionUnits, actions_to_tensor, as_drawn, for_environment
+from sb3_sail.imitation.action_term import ActionUnits, actions_to_tensor, as_drawn, buffer_range, for_environment
 from sb3_sail.imitation.ratio import BATCH_SIZE as RATIO_BATCH_SIZE
 from sb3_sail.imitation.ratio import EncodedStates
+from sb3_sail.policies import action_bounds
 from sb3_sail.replay_sail.critic import Critic, n_step_targets
 from sb3_sail.replay_sail.sampling import Minibatch, Runs, cut_off_last_step, sample_runs
 
@@ -178,6 +179,10 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
                 optimize_memory_usage=self.optimize_memory_usage,
                 **saving | self.replay_buffer_kwargs,
             )
+        if isinstance(self.action_space, spaces.Box):
+            self._buffer_range = buffer_range(self.action_space)
+            # SB3 gives them the space's type, but scaled integers are fractions.
+            self._buffer.actions = self._buffer.actions.astype(np.float32, copy=False)
         self.policy = self.policy_class(  # type: ignore[assignment]
             self.observation_space, self.action_space, self.lr_schedule, use_sde=self.use_sde, **self.policy_kwargs
         ).to(self.device)
@@ -261,16 +266,18 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         observations = to_tensors(self._last_obs, self.observation_space, self.device)
         with th.no_grad(), self.keeper.learner.worn():
             drawn = self.policy.get_distribution(observations).sample()
-        actions = for_environment(self._trials.act(self.policy, self._last_obs, observations, drawn), self.policy)
-        if not isinstance(self.action_space, spaces.Box):
+        drawn = self._trials.act(self.policy, self._last_obs, observations, drawn)
+        actions = for_environment(drawn, self.policy)
+        if self._action_units is None:
             return actions, actions
-        low, high = self.action_space.low, self.action_space.high
-        scaled = 2 * (actions - low) / np.where(high > low, high - low, 1) - 1
-        if action_noise is None:
-            return actions, scaled
-        explores = ~self._trials.lent.reshape(-1, *[1] * low.ndim)
-        scaled = (scaled + explores * action_noise()).clip(-1, 1)
-        return self.policy.unscale_action(scaled), scaled
+        if action_noise is not None:
+            noise = actions_to_tensor(np.broadcast_to(action_noise(), actions.shape), self.policy)
+            noise[self._trials.lent] = 0
+            # The noise is a share of the range that the policy uses, which may be far less than the bounds allow.
+            drawn = drawn.clamp(*action_bounds(self.policy)) + noise * self._action_units.half_range
+            actions = for_environment(drawn, self.policy)
+        center, half_range = self._buffer_range
+        return actions, (actions - center) / np.where(half_range > 0, half_range, 1)
 
     def _store_transition(
         self,
@@ -317,7 +324,8 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         if self._action_units is None:
             actions = actions_to_tensor(runs.actions, self.policy)
         else:
-            taken = self.policy.unscale_action(runs.actions.reshape(-1, *self.action_space.shape))  # type: ignore[misc]
+            center, half_range = self._buffer_range
+            taken = center + half_range * runs.actions.reshape(-1, *center.shape)
             actions = self._action_units.scale(as_drawn(taken, self.policy))
         whole = (runs.observations, self.reference.encoder(runs.observations), actions, self._targets(runs))
         parts = (slice(start, start + batch_size) for start in range(0, len(actions), batch_size))
@@ -402,7 +410,7 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         return -(output * slope).sum(1).mean() / slope.square().sum(1).mean().sqrt().clamp_min(1e-8)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "actor", "_action_units", "_shown", "_minibatches"]
+        return [*super()._excluded_save_params(), "actor", "_action_units", "_buffer_range", "_shown", "_minibatches"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         names, tensors = super()._get_torch_save_params()

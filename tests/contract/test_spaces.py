@@ -3,13 +3,14 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize, VecTransposeImage
 from torch import nn
 
-from sb3_sail import SAIL, ReplaySAIL
+from sb3_sail import SAIL, Demonstrations, ReplaySAIL
 from sb3_sail.cnn import SmallCNN
 from sb3_sail.policies import SailCnnPolicy
 from tests.toys import IMAGE, STEPS, VECTOR, Noise, learns, quick, random_demonstrations, weights
@@ -19,6 +20,7 @@ OBSERVATIONS = {
     "discrete": ("MlpPolicy", spaces.Discrete(4)),
     "multi-discrete": ("MlpPolicy", spaces.MultiDiscrete([3, 4])),
     "multi-binary": ("MlpPolicy", spaces.MultiBinary(3)),
+    "multi-binary matrix": ("MlpPolicy", spaces.MultiBinary([2, 3])),
     "image": ("CnnPolicy", IMAGE),
     "channels first": ("CnnPolicy", spaces.Box(0, 255, (3, 36, 36), np.uint8)),
     "dict": ("MultiInputPolicy", spaces.Dict(v=VECTOR, d=spaces.Discrete(3), b=spaces.MultiBinary(2))),
@@ -72,6 +74,91 @@ def test_every_action_space(algorithm, name):
     actions, _ = model.predict(np.zeros((5, 3)))
     assert actions.shape == (5, *env.action_space.shape)
     assert env.action_space.contains(actions[0].astype(env.action_space.dtype))
+
+
+@pytest.mark.parametrize(
+    ("kind", "space"),
+    [
+        ("observation", spaces.MultiDiscrete([[2, 3], [4, 5]])),
+        ("action", spaces.MultiDiscrete([[2, 3], [4, 5]])),
+        ("action", spaces.MultiBinary([2, 2])),
+        ("action", spaces.MultiBinary([2])),
+    ],
+)
+def test_spaces_that_sb3_needs_flat_are_refused(kind, space):
+    with pytest.raises(ValueError, match=f"(?s)unsupported {kind} space, Multi.*Flatten it"):
+        quick(SAIL, Noise(**{f"{kind}_space": space}))
+
+
+class Listener(Noise):
+    """Keeps the actions that it gets."""
+
+    def __init__(self, action_space):
+        super().__init__(action_space=action_space)
+        self.actions = []
+
+    def step(self, action):
+        self.actions.append(action.copy())
+        return super().step(action)
+
+
+OBSERVED = np.float32([[-1, 0, 0], [0, 1, 0], [1, 0, 1], [0, 0, 0]])
+
+
+def clone_of(actions, algorithm, env, **kwargs):
+    demonstrations = Demonstrations.from_arrays(OBSERVED, actions)
+    return quick(algorithm, env, demonstrations=demonstrations, pretrain_steps=100, **kwargs).learn(0)
+
+
+def test_an_integer_box_gets_the_nearest_integers(algorithm):
+    env, actions = Listener(spaces.Box(-2, 2, (2,), np.int8)), np.int8([[-1, 2], [1, 0], [-2, 1]])
+    model = clone_of(actions, algorithm, env)
+    np.testing.assert_array_equal(model.predict(OBSERVED[:3], deterministic=True)[0], actions, strict=True)
+    model.learn(STEPS)
+    assert all(action in env.action_space for action in [*env.actions, model.predict(OBSERVED[0])[0]])
+    if algorithm is ReplaySAIL:
+        np.testing.assert_array_equal(model.replay_buffer.actions[:STEPS, 0], np.array(env.actions) / 2)
+
+
+WIDE = {
+    "1e8": spaces.Box(-1e8, 1e8, (2,)),
+    "one-sided": spaces.Box(0, 1e8, (2,)),
+    "largest float32": spaces.Box(np.finfo(np.float32).min, np.finfo(np.float32).max, (2,)),
+    "largest float64": spaces.Box(np.finfo(float).min, np.finfo(float).max, (2,), float),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", WIDE)
+def test_the_demonstrations_give_the_scale_where_the_bounds_stand_for_infinity(algorithm, name):
+    env, actions = Listener(WIDE[name]), np.float32([[10, 0.3], [30, 0.1], [20, 0.2]])
+    noise = {"action_noise": NormalActionNoise(np.zeros(2), np.full(2, 0.1))} if algorithm is ReplaySAIL else {}
+    model = clone_of(actions, algorithm, env, **noise)
+    np.testing.assert_allclose(model.predict(OBSERVED[:3], deterministic=True)[0], actions, rtol=0.05)
+    model.learn(STEPS)
+    np.testing.assert_allclose(env.actions, np.tile([20, 0.2], (STEPS, 1)), rtol=1.5)
+    if algorithm is ReplaySAIL:
+        stored = model.replay_buffer.actions[:STEPS, 0] + (name == "one-sided")
+        np.testing.assert_allclose(stored, env.actions, atol=1e-5)
+        assert 0.3 < model._start_round(64)[0].actions.std(0).min() < 1.5
+
+
+def test_action_noise_is_a_share_of_the_range_in_use():
+    env, noise = Listener(spaces.Box(-1000, 1000, (1,))), NormalActionNoise(np.full(1, 0.5), np.zeros(1))
+    arguments = {"action_noise": noise, "learning_starts": 100, "policy_kwargs": {"log_std_init": -20.0}}
+    model = clone_of(np.float32([[-4], [4], [0]]), ReplaySAIL, env, **arguments).learn(5)
+    steady = model.predict(model.replay_buffer.observations[:5, 0], deterministic=True)[0]
+    np.testing.assert_allclose(env.actions, steady + 2, atol=1e-4)
+    np.testing.assert_allclose(1000 * model.replay_buffer.actions[:5, 0], env.actions, rtol=1e-6)
+
+
+def test_with_neither_real_bounds_nor_demonstrated_actions_the_scale_is_one(algorithm):
+    env, states = Listener(WIDE["largest float32"]), Demonstrations.from_arrays(OBSERVED)
+    with pytest.warns(UserWarning, match="too wide to say how large actions are"):
+        quick(algorithm, env, demonstrations=states).learn(STEPS)
+    assert 0.1 < np.abs(env.actions).max() < 2
+    with pytest.raises(ValueError, match="`squash_output` needs real bounds"):
+        quick(algorithm, env, demonstrations=states, use_sde=True, policy_kwargs={"squash_output": True})
 
 
 @pytest.mark.parametrize("policy_kwargs", [{}, {"squash_output": True}, {"full_std": False, "use_expln": True}])
