@@ -74,7 +74,7 @@ def record(
     else:
         if is_script:
             function = import_object(model)  # First, since its module may register the environment.
-            shown = options.make_task(context).with_time_limit().make_vec_env(1, seed)
+            shown = options.make_task(context).make_vec_env(1, seed)
             policy = scripted(function, model, shown.action_space)
         else:
             if from_run:

@@ -43,14 +43,14 @@ class Agent:
         return cls(load_policy(path, trust), task, normalization)
 
     def make_env(self, seed: int) -> VecEnv:
-        """One environment with a time limit, wrapped as the policy expects."""
+        """One environment, wrapped as the policy expects."""
         before = after = None
         if self.normalization is not None:
             # A user may have normalised before stacking frames or after. The shapes tell which.
             with self.task.make_env() as single:
                 fits = self.normalization.fits(single.observation_space)
             before, after = (self.normalization, None) if fits else (None, self.normalization)
-        env = self.task.with_time_limit().make_vec_env(1, seed, before)
+        env = self.task.make_vec_env(1, seed, before)
         env = env if after is None else after(env)
         shown = BaseAlgorithm._wrap_env(env, verbose=0)
         for name in ("observation", "action"):

@@ -17,13 +17,13 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 
 from sb3_sail.common.arguments import OBSERVATION_SPACES
 from sb3_sail.common.observations import leaves
+from sb3_sail.demonstrations.recording import FALLBACK_TIME_LIMIT
 from sb3_sail.envs.atari import VECTOR_ARGUMENTS, is_atari, make_atari, make_atari_vec
 from sb3_sail.envs.parallel import ParallelVecEnv
 from sb3_sail.experiments.arguments import import_object, import_user_module, parse_value
 from sb3_sail.experiments.errors import UsageError, require
 
 ATARI_FRAME_STACK = 4
-FALLBACK_TIME_LIMIT = 10_000
 MIN_ENVS_EACH = 4  # With fewer, a process's messages cost more than it saves.
 MIN_IMAGE_SIDE = 36  # That SB3's CNN can take.
 FLATTEN = "--wrapper gymnasium.wrappers.FlattenObservation"
@@ -63,11 +63,11 @@ class Task:
         return self.frame_stack or (ATARI_FRAME_STACK if self.is_atari else 1)
 
     def with_time_limit(self) -> "Task":
-        """The same task, with a time limit if it has none, so that playing whole episodes comes to an end."""
+        """The same task, with a time limit if it has none, so that an evaluation comes to an end."""
         if self.is_atari or self.env_kwargs.get("max_episode_steps") or gym.spec(self._registered_id).max_episode_steps:
             return self
         warnings.warn(
-            f"{self.env_id} has no time limit, so evaluated and recorded episodes are cut at "
+            f"{self.env_id} has no time limit, so evaluated episodes are cut at "
             f"{FALLBACK_TIME_LIMIT:,} steps; set another with --env-arg max_episode_steps=N",
             stacklevel=1,
         )

@@ -5,13 +5,16 @@ import gymnasium as gym
 import numpy as np
 import pygame
 import pytest
+from sb3_contrib import MaskablePPO
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
 
 from sb3_sail import Demonstrations
+from sb3_sail.demonstrations import recording
 from sb3_sail.experiments.evaluation import EVALUATION_SEED
 from sb3_sail.experiments.run_folder import RunFolder
+from tests.demonstrations.test_recording import Clock
 
 SMALL = {"buffer_size": 10}
 
@@ -37,6 +40,14 @@ def test_any_sb3_model_is_recorded_without_naming_its_algorithm(command, toy_env
     model.save("model")
     command(f"record --model model.zip --env {env_id} --episodes 2 --seed 4 --out out.npz")
     assert_same_episodes("out.npz", Demonstrations.record(model, env_id, 2, seed=4))
+
+
+def test_a_maskable_model_is_recorded_with_its_masks_until_it_is_cut_off(command, monkeypatch):
+    monkeypatch.setitem(gym.registry, "Clock-v0", gym.envs.registration.EnvSpec("Clock-v0", Clock))
+    monkeypatch.setattr(recording, "FALLBACK_TIME_LIMIT", 4)
+    MaskablePPO("MlpPolicy", "Clock-v0", device="cpu").save("model")
+    assert "no time limit" in command("record --model model.zip --env Clock-v0 --episodes 2 --out out.npz").err
+    assert [episode.actions.tolist() for episode in Demonstrations.load("out.npz")] == [[0, 1, 2, 3]] * 2
 
 
 @pytest.mark.parametrize("order", ["unstacked", "normalise first", "stack first"])
