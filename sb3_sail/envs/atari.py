@@ -4,6 +4,8 @@ from typing import Any, SupportsFloat, cast
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector.utils import batch_space
 from stable_baselines3.common.atari_wrappers import AtariWrapper
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
@@ -12,6 +14,7 @@ from sb3_sail.common.observations import take
 from sb3_sail.envs.vector import VecFromGymnasium
 
 FRAME_SKIP = 4
+FRAME_SIDE = 84
 CONSOLE_FRAMES_PER_SECOND = 60
 RANDOM_START_STEPS = 6
 # The arguments of a game that ale-py's vector environment takes too.
@@ -53,8 +56,11 @@ def make_atari_vec(env_id: str, n_envs: int, frame_stack: int = 4, n_threads: in
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
     of_id = {name: value for name, value in gym.spec(env_id).kwargs.items() if name in VECTOR_ARGUMENTS}
     settings: dict[str, Any] = of_id | env_kwargs | {"stack_num": 1, "frameskip": FRAME_SKIP, "reward_clipping": False}
+    with ale_py.AtariEnv(settings["game"]) as game:
+        height, width = game.ale.getScreenDims()
+    settings |= {"grayscale": False, "img_height": height, "img_width": width}
     games = ale_py.AtariVectorEnv(num_envs=n_envs, num_threads=n_threads, autoreset_mode="SameStep", **settings)
-    return LivesAsEpisodes(VecFrameStack(VecFromGymnasium(games), frame_stack, "first"))
+    return LivesAsEpisodes(VecFrameStack(VecFromGymnasium(_WarpFrames(games)), frame_stack, "first"))
 
 
 def wrap_atari(env: gym.Env) -> gym.Env:
@@ -69,10 +75,42 @@ def wrap_atari(env: gym.Env) -> gym.Env:
     for name, value in {"frameskip": 1, "obs_type": "rgb"}.items():
         if made_with.get(name, value) != value:
             raise ValueError(f"the Atari pipeline skips and shrinks frames itself, so it needs {name}={value!r}")
-    env = AtariWrapper(env, frame_skip=FRAME_SKIP, terminal_on_life_loss=False, clip_reward=False)
+    env = AtariWrapper(
+        env, frame_skip=FRAME_SKIP, screen_size=FRAME_SIDE, terminal_on_life_loss=False, clip_reward=False
+    )
     env = StallGuard(RandomStart(env))
     env.metadata = {**env.metadata, "render_fps": CONSOLE_FRAMES_PER_SECOND // FRAME_SKIP}
     return env
+
+
+class _WarpFrames(VectorWrapper):
+    """
+    Grey and shrink whole colour screens, as SB3's ``WarpFrame`` does.
+
+    The emulator could do it, but it greys before it takes the maximum of two screens, which gives other pixels.
+    """
+
+    def __init__(self, env: VectorEnv) -> None:
+        super().__init__(env)
+        self.single_observation_space = gym.spaces.Box(0, 255, (1, FRAME_SIDE, FRAME_SIDE), np.uint8)
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+
+    def reset(self, **kwargs: Any) -> tuple[np.ndarray, dict[str, Any]]:
+        screens, info = self.env.reset(**kwargs)
+        return self._warp(screens), info
+
+    def step(self, actions: np.ndarray) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        screens, rewards, terminated, truncated, info = self.env.step(actions)
+        if "final_obs" in info:
+            info["final_obs"] = self._warp(info["final_obs"])
+        return self._warp(screens), rewards, terminated, truncated, info
+
+    @staticmethod
+    def _warp(screens: np.ndarray) -> np.ndarray:
+        import cv2
+
+        greys = (cv2.cvtColor(screen, cv2.COLOR_RGB2GRAY) for (screen,) in screens)
+        return np.array([[cv2.resize(grey, (FRAME_SIDE, FRAME_SIDE), interpolation=cv2.INTER_AREA)] for grey in greys])
 
 
 class LivesAsEpisodes(VecEnvWrapper):
@@ -83,18 +121,18 @@ class LivesAsEpisodes(VecEnvWrapper):
     """
 
     def reset(self) -> VecEnvObs:
-        observations = self.venv.reset()
-        self._lives = [info["lives"] for info in self.unwrapped.reset_infos]
-        return observations
+        self._lives, self._has_lives = np.zeros(self.num_envs, dtype=int), False
+        return self.venv.reset()
 
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, dones, infos = self.venv.step_wait()
-        for index, (info, lives) in enumerate(zip(infos, self._lives, strict=True)):
+        before, self._lives = self._lives, np.where(dones, 0, [info.get("lives", 0) for info in infos])
+        self._has_lives |= bool(self._lives.max() > 1)  # Some games without lives report 0, and others 1.
+        for index, info in enumerate(infos):
             if dones[index]:
-                info["TimeLimit.truncated"] |= lives == 0
-            elif info["lives"] < lives:
+                info["TimeLimit.truncated"] |= not (self._has_lives and before[index])
+            elif self._lives[index] < before[index]:
                 dones[index], info["terminal_observation"] = True, take(observations, index)
-        self._lives = [info["lives"] for info in infos]
         return observations, rewards, dones, infos
 
 

@@ -42,7 +42,9 @@ class VecFromGymnasium(VecEnv):
         super().__init__(env.num_envs, env.single_observation_space, env.single_action_space)
 
     def reset(self) -> VecEnvObs:
-        observations, info = self.env.reset(seed=self._seeds[0], options=self._options[0] or None)
+        # `seed()` draws 32 bits, and ale-py takes only 31, also for the last environment's.
+        seed = None if self._seeds[0] is None else int(self._seeds[0]) % (2**31 - self.num_envs)
+        observations, info = self.env.reset(seed=seed, options=self._options[0] or None)
         self._reset_seeds()
         self._reset_options()
         self.reset_infos = _split(info, self.num_envs)

@@ -18,7 +18,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecFrameStack
 from sb3_sail.common.arguments import OBSERVATION_SPACES
 from sb3_sail.common.observations import leaves
 from sb3_sail.demonstrations.recording import FALLBACK_TIME_LIMIT
-from sb3_sail.envs.atari import VECTOR_ARGUMENTS, is_atari, make_atari, make_atari_vec
+from sb3_sail.envs.atari import VECTOR_ARGUMENTS, LivesAsEpisodes, is_atari, make_atari, make_atari_vec
 from sb3_sail.envs.parallel import ParallelVecEnv
 from sb3_sail.experiments.arguments import import_object, import_user_module, parse_value
 from sb3_sail.experiments.errors import UsageError, require
@@ -96,13 +96,14 @@ class Task:
         return env
 
     def make_training_env(self, n_envs: int, seed: int, normalizer: Normalizer | None, n_cores: int) -> VecEnv:
-        """As ``make_vec_env``, but stepped on several cores."""
+        """As ``make_vec_env``, but stepped on several cores. In an Atari game, a lost life ends an episode."""
         if self.is_atari and not (self.wrappers or normalizer) and self.env_kwargs.keys() <= VECTOR_ARGUMENTS:
             self.make_env().close()  # It names a bad argument.
             games = make_atari_vec(self._registered_id, n_envs, self.n_stacked, n_cores, **self.env_kwargs)
             games.seed(seed)
             return games
-        return self.make_vec_env(n_envs, seed, normalizer, n_processes=min(n_cores, n_envs // MIN_ENVS_EACH))
+        env = self.make_vec_env(n_envs, seed, normalizer, n_processes=min(n_cores, n_envs // MIN_ENVS_EACH))
+        return LivesAsEpisodes(env) if self.is_atari else env
 
     def make_vec_env(
         self,

@@ -3,8 +3,10 @@ from functools import cache
 import gymnasium as gym
 import numpy as np
 import pytest
+from stable_baselines3.common.atari_wrappers import FireResetEnv, NoopResetEnv
 
 from sb3_sail import SAIL, Demonstrations
+from sb3_sail.envs import atari
 from sb3_sail.envs.atari import make_atari, make_atari_vec
 from sb3_sail.experiments.errors import UsageError
 from sb3_sail.experiments.settings import TrainSettings
@@ -132,27 +134,41 @@ def test_convolutions_that_nothing_has_cloned_are_not_frozen(command, quick, fla
     assert SAIL.load("run/model.zip").freeze_convolutions == is_frozen
 
 
-def test_the_threaded_emulator_shows_the_frames_that_were_recorded():
-    games = make_atari_vec("ALE/Pong-v5", 2, n_threads=1)
-    games.reset()
-    stacks = np.array([games.step(np.zeros(2, int))[0][0] for _ in range(60)])
-    np.testing.assert_array_equal(stacks[10, -2], stacks[9, -1])
-    court = np.s_[15:80, 20:64]  # Without the score and the paddles.
-    recorded = np.median(random_game("Pong")[0].observations[..., 0], 0)
-    np.testing.assert_array_equal(np.median(stacks[:, -1], 0)[court], recorded[court])
-
-
-@pytest.mark.parametrize(("game", "n_terminal", "n_cut_off"), [("Breakout", 5, 0), ("Pong", 0, 1)])
-def test_in_training_only_a_lost_life_is_terminal(game, n_terminal, n_cut_off):
-    games, endings = make_atari_vec(f"ALE/{game}-v5", 1, n_threads=1), []
+@pytest.mark.parametrize("game", ["Pong", "Freeway", "Carnival"])  # Carnival's screen is taller.
+def test_the_threaded_emulator_shows_the_frames_that_are_recorded(game, monkeypatch):
+    # Without their random starts, both play the same game.
+    monkeypatch.setattr(atari, "RANDOM_START_STEPS", 0)
+    monkeypatch.setattr(NoopResetEnv, "reset", gym.Wrapper.reset)
+    monkeypatch.setattr(FireResetEnv, "reset", gym.Wrapper.reset)
+    env_id, actions = f"{game}NoFrameskip-v4", np.random.default_rng(0).integers(3, size=40)
+    single, games = make_atari(env_id), make_atari_vec(env_id, 1, n_threads=1, noop_max=0, use_fire_reset=False)
+    single.reset(seed=0)
     games.seed(0)
+    games.reset()
+    recorded = np.array([single.step(action)[0][..., 0] for action in actions])
+    stacks = np.array([games.step(action[None])[0][0] for action in actions])
+    np.testing.assert_array_equal(stacks[:, -1], recorded)
+    np.testing.assert_array_equal(stacks[-1], recorded[-4:])
+
+
+def test_the_threaded_emulator_takes_any_seed_that_sb3_draws():
+    games = make_atari_vec("ALE/Pong-v5", 2, n_threads=1)
+    for seed in (2**31 - 1, 2**32 - 2):
+        games.seed(seed)
+        assert games.reset().shape == (2, 4, 84, 84)
+
+
+@pytest.mark.parametrize("wrappers", [(), ("gymnasium.wrappers.ClipReward={max_reward: 1}",)])
+@pytest.mark.parametrize(("game", "n_terminal", "n_cut_off"), [("Breakout", 5, 0), ("Pong", 0, 1), ("Surround", 0, 1)])
+def test_in_training_only_a_lost_life_is_terminal(game, n_terminal, n_cut_off, wrappers):
+    games, endings = Task(f"ALE/{game}-v5", wrappers=wrappers).make_training_env(1, 0, None, 1), []
     games.reset()
     while not any("episode" in info for info in endings):
         _, _, (done,), (info,) = games.step(np.array([FIRE]))
         endings += [info] if done else []
     is_cut_off = [info.get("TimeLimit.truncated", False) for info in endings]
     assert (is_cut_off.count(False), is_cut_off.count(True)) == (n_terminal, n_cut_off)
-    assert all(info["terminal_observation"].shape == (4, 84, 84) for info in endings)
+    assert all(info["terminal_observation"].shape == games.observation_space.shape for info in endings)
 
 
 def test_single_frames_fit_a_vector_environment_that_stacks_by_itself():
