@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers.vector import DictInfoToList, RecordEpisodeStatistics
 from stable_baselines3.common.evaluation import evaluate_policy
 
@@ -140,8 +140,8 @@ def test_a_natively_vectorised_environment_keeps_its_time_limit(arguments, limit
 @pytest.mark.parametrize(
     "make",
     [
-        lambda mode: VectorWrapper(counters(mode)),
-        lambda mode: DictInfoToList(RecordEpisodeStatistics(counters(mode))),
+        lambda mode: RecordEpisodeStatistics(counters(mode)),
+        lambda mode: DictInfoToList(counters(mode)),
         lambda mode: counters(mode, AsyncVectorEnv, shared_memory=False),
     ],
 )
