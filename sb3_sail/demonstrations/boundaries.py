@@ -13,6 +13,8 @@ _ROWS_SAMPLED = 64
 _FAR = 4
 # A column that moves by less than this share of its range counts as still.
 _STILL = 0.01
+# Fewer rewards than this may all differ from zero by chance.
+_TELLING_COUNT = 8
 
 
 def find_ends(
@@ -23,9 +25,10 @@ def find_ends(
     timeouts: np.ndarray,
     likely_one: bool,
     place: Callable[[int], str],
-) -> tuple[np.ndarray, bool]:
-    """True in each episode's last row; and whether resets at a time limit may have gone unmarked."""
+) -> tuple[np.ndarray, bool, dict[str, np.ndarray]]:
+    """True in each episode's last row; whether resets at a time limit may be unmarked; and inferred ends by kind."""
     ends = np.zeros_like(terminals)
+    inferred = {}
     if "episode" in steps:
         ends[:-1] = steps["episode"][1:] != steps["episode"][:-1]
         firsts = np.flatnonzero(np.append(True, ends[:-1]))
@@ -35,14 +38,22 @@ def find_ends(
     else:
         marks = [steps[role] for role in ("episode_terminals", "is_last", "episode_ends") if role in steps]
         marks += [np.roll(steps["episode_starts"], -1)] if "episode_starts" in steps else []
+        ends |= np.any(marks, axis=0)
+        unmarked = np.append(~(ends | terminals | timeouts)[:-1], False)
         if "step" in steps:
             restarts = (steps["step"] == steps["step"].min()) & (steps["step"] < np.roll(steps["step"], 1))
-            marks.append(np.roll(restarts, -1))
-        ends |= np.any(marks, axis=0)
+            inferred["the steps are counted anew"] = np.roll(restarts, -1)
         if after is not None:
-            ends |= find_jumps(observations, after)
+            inferred["next_observations differs from the following row"] = find_jumps(observations, after)
+        ends |= np.any(list(inferred.values()), axis=0)
         ends[-1] = False
-        unsplit = not (marks or likely_one or ends.any() or timeouts[:-1].any())
+        unsplit = not (marks or "step" in steps or likely_one or ends.any() or timeouts[:-1].any())
+        inferred = {f"no end is marked, so it ends where {why}": rows & unmarked for why, rows in inferred.items()}
+        if "success" in steps and unsplit and after is None and not terminals[:-1].any():
+            ends = _resets_after_success(observations, steps["success"])
+            inferred["no end is marked, so it ends where a success goes off and a reset seems to follow"] = ends.copy()
+            goes_off = np.append(steps["success"][:-1] & ~steps["success"][1:], False)
+            inferred["a success goes off where no reset shows, and was not taken for an end"] = goes_off & ~ends
         # With next observations that never jump, a dict in a list is one episode whatever its flags say.
         if ends.any() or after is None or not likely_one:
             ends |= _flagged_ends(observations, timeouts, ends, likely_one or bool(ends.any()))
@@ -54,7 +65,39 @@ def find_ends(
     if "step" in steps:
         disordered = np.flatnonzero((steps["step"][1:] <= steps["step"][:-1]) & ~ends[:-1]) + 1
         _refuse(disordered, place, "has a step that does not follow the row before. Sort the rows, and delete repeats.")
-    return ends, unsplit
+    return ends, unsplit, inferred
+
+
+def _resets_after_success(observations: Any, success: np.ndarray) -> np.ndarray:
+    """A success may stay on or flicker while its episode goes on, so it ends one only where it goes off at a reset."""
+    ends = np.zeros_like(success)
+    rows = np.flatnonzero(success[:-1] & ~success[1:])
+    if len(rows):
+        moved, *usual = (_gaps(observations, rows + by, rows + by + 1).sum(axis=1) for by in (0, -2, -1, 1, 2))
+        leaps = _leaps(observations, rows) > _FAR
+        ends[rows] = leaps & (moved > _FAR / 2 * np.max(usual, axis=0))  # At a contact, only some columns leap.
+        # Where it mostly marks ends, or never stays on, the benefit of the doubt goes the other way.
+        if leaps.mean() > 0.5 or (success[-1] and success.sum() == len(rows) + 1):
+            ends[rows] |= ~goes_on(observations, rows)
+    return ends
+
+
+def check_next_observations(observations: Any, after: Any, flags: np.ndarray) -> None:
+    """Refuse next observations that repeat their own row, though the following row has moved on."""
+    rows = np.flatnonzero(~flags[:-1])[:_ROWS_SAMPLED]
+
+    def equal(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+        return (one == other).all(axis=tuple(range(1, one.ndim)))
+
+    seen, later = (dict(named_arrays(part)) for part in (observations, after))
+    repeats = np.array([equal(seen[name][rows], later[name][rows]) for name in seen])
+    stuck = repeats & [~equal(seen[name][rows], seen[name][rows + 1]) for name in seen]
+    # One key alone, such as a goal, may rightly change only at resets.
+    if stuck.sum(axis=1).max() > (1 if repeats.all() else max(len(rows) / 2, 1)):
+        raise DemonstrationError(
+            "the next_observations equal the observations of their own rows, so the environment reused its array. "
+            "Record again, and copy each observation before the next step."
+        )
 
 
 def check_flags(observations: Any, flags: np.ndarray, ends: np.ndarray, place: Callable[[int], str]) -> None:
@@ -74,6 +117,28 @@ def closing_rows(steps: dict[str, np.ndarray], ends: np.ndarray) -> np.ndarray:
         if "is_last" in steps and len(rows := rows[steps["is_last"][rows]]):
             closing[rows] |= not any(steps[role][rows].any() for role in ("actions", "rewards") if role in steps)
     return closing
+
+
+def opens_with_resets(steps: dict[str, np.ndarray], ends: np.ndarray) -> bool:
+    """Whether each first row holds a reset with a dummy action, so that later rows hold the action that led to them."""
+    firsts = np.roll(ends, 1)
+    if "actions" not in steps or (firsts & ends).any():
+        return False
+    logged = [steps[role] for role in ("actions", "rewards") if role in steps]
+    if any(array.dtype.kind not in "iuf" or np.nan_to_num(array[firsts]).any() for array in logged):
+        return False
+    if np.isnan(steps["actions"][firsts]).all():
+        return True
+    if "discount" in steps or steps.keys() >= {"episode_starts", "is_last"}:
+        # These are the keys of Dreamer and DrQ. RLDS has them too, and there an operator may begin by waiting.
+        seconds = steps["actions"][np.roll(firsts, 1)]
+        if seconds.any() if seconds.dtype.kind == "f" else "rewards" in steps:
+            return True
+    # Otherwise all other steps must earn something, and the zeros must not just be a start from rest.
+    earned = steps["rewards"][~(firsts | ends)] if "rewards" in steps else np.zeros(0)
+    if len(earned) < _TELLING_COUNT or not earned.all():
+        return False
+    return any((np.abs(array[1]) > 2 * np.abs(array[2] - 1.0 * array[1])).any() for array in logged)
 
 
 def autoreset_rows(observations: Any, after: Any, rewards: np.ndarray | None, flags: np.ndarray) -> np.ndarray:
@@ -110,7 +175,11 @@ def autoreset_rows(observations: Any, after: Any, rewards: np.ndarray | None, fl
 
 def resets_after(observations: Any, rows: np.ndarray) -> bool:
     """Whether the observations clearly leap after most of those rows."""
-    return bool(np.median(_suddenness(observations, rows, [rows + by for by in range(-4, 5) if by])) > _FAR)
+    return bool(np.median(_leaps(observations, rows)) > _FAR)
+
+
+def _leaps(observations: Any, rows: np.ndarray) -> np.ndarray:
+    return _suddenness(observations, rows, [rows + by for by in range(-4, 5) if by])
 
 
 def find_jumps(observations: Any, after: Any) -> np.ndarray:

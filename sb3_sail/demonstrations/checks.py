@@ -1,5 +1,6 @@
 """What must hold of any demonstrations, whatever the format and the environment."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from sb3_sail.demonstrations.episode import (
     row_shapes,
     without_ones,
 )
+from sb3_sail.demonstrations.splitting import RESET_ROW
 
 NO_STEPS = "there are no steps. Record at least one episode."
 HOW_TO_FLATTEN = (
@@ -63,6 +65,29 @@ def _check_numbers(array: np.ndarray, name: str, place: str) -> None:
         raise DemonstrationError(
             f"{'NaN' if np.isnan(array[position]) else 'infinity'} in the {name}, at step {position[0]} of {place} "
             "(counted from 0). Mend that step, or leave the episode out."
+        )
+
+
+def warn_of_dummy_actions(episodes: Sequence[Episode], name: str) -> None:
+    """Where only the actions hint at a row for the reset, that is too little to move them unasked."""
+
+    def is_suspect(episode: Episode) -> bool:
+        actions = episode.actions
+        if actions is None or episode.shift or actions[0].any() or count_rows(episode.observations) > len(actions):
+            return False
+        return bool((actions % 1).any() and actions[1:].reshape(len(actions) - 1, -1).any(axis=1).all())
+
+    if 0 < (n_moved := sum(RESET_ROW in episode.inferred for episode in episodes)) < len(episodes):
+        warnings.warn(
+            f"{name}: {n_moved} of the {len(episodes)} episodes begin with a dummy action, so their actions were moved "
+            "by a row. If the others were recorded in the same way, load the demonstrations with shift=1.",
+            stacklevel=3,
+        )
+    elif len(episodes) > 1 and all(map(is_suspect, episodes)):
+        warnings.warn(
+            f"{name}: the first action of every episode is zero, and no other is. If it is a dummy, and each row "
+            "holds the action that led to it, load the demonstrations with shift=1.",
+            stacklevel=3,
         )
 
 

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import numpy as np
 
 from sb3_sail.demonstrations import storage
-from sb3_sail.demonstrations.checks import NO_STEPS, check_episode, make_alike
+from sb3_sail.demonstrations.checks import NO_STEPS, check_episode, make_alike, warn_of_dummy_actions
 from sb3_sail.demonstrations.episode import DemonstrationError, Episode, by_path
 from sb3_sail.demonstrations.flattening import flatten_rows
 from sb3_sail.demonstrations.readers import list_sources, read
 from sb3_sail.demonstrations.readers.options import DEFAULT_MAX_BYTES, ReadOptions
 from sb3_sail.demonstrations.retiming import shifted, strided
-from sb3_sail.demonstrations.splitting import cut_at, split
+from sb3_sail.demonstrations.splitting import RESET_ROW, cut_at, split
 
 if TYPE_CHECKING:
     import gymnasium as gym
@@ -95,7 +95,8 @@ class Demonstrations(Sequence[Episode]):
         :param trusted: Whether to read pickles, which can run any code
         :param max_bytes: Files that declare more than this in all, once unpacked, are refused
         :param columns: For tables, the names of columns that are not the default ones. Its keys are ``observations``,
-            ``next_observations``, ``actions``, ``episode``, ``step``, ``reward``, ``terminated`` and ``truncated``.
+            ``next_observations``, ``actions``, ``episode``, ``step``, ``reward``, ``terminated``, ``truncated``
+            and ``success``.
         :param flatten: The observation space of the recording, to flatten the observations
             as ``gymnasium.wrappers.FlattenObservation`` does
         :param mask: For robomimic, the mask whose episodes to read, such as ``"train"``
@@ -139,6 +140,8 @@ class Demonstrations(Sequence[Episode]):
                     places.append(f"{place} of {part}" if is_file and len(parts) > 1 else place)
         if len(parts) == 1 and isinstance(parts[0], str | Path):
             name = str(parts[0])
+        if shift == 0:
+            warn_of_dummy_actions(episodes, name)
         return cls._of_checked(episodes, places, name)._mended(endings, shift, stride)
 
     def _mended(self, endings: str | None, shift: int, stride: int) -> Demonstrations:
@@ -146,7 +149,9 @@ class Demonstrations(Sequence[Episode]):
             return self
         episodes = []
         for episode, place in zip(self, self._places, strict=True):
-            if (episode := shifted(episode, shift)).n_steps < 1:
+            # Where the reader has found the shift by itself, the user asks for the same one, not for a second.
+            episode = shifted(episode, shift - (shift > 0 and RESET_ROW in episode.inferred))
+            if episode.n_steps < 1:
                 raise DemonstrationError(f"{self._name}: a shift of {shift} leaves no steps in {place}. Leave it out.")
             if endings is not None:
                 episode = replace(episode, terminated=endings == "terminated", ending_stated=True)

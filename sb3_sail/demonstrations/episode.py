@@ -1,6 +1,6 @@
 """One demonstrated episode, and helpers for observations that are an array or a dict of arrays."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -109,13 +109,18 @@ def as_observations(values: Any, name: str = "observations") -> Any:
     """Read-only arrays, from an array, a dict of arrays, or a list with one dict per step."""
     values = _unboxed(values)
     if isinstance(values, list | tuple) and values and all(isinstance(row, Mapping) for row in values):
-        keys = dict.fromkeys(key for row in values for key in row)
-        values = {key: [row[key] for row in values if key in row] for key in keys}
+        values = by_key(values)
     if not isinstance(values, Mapping):
         return as_rows(values, name)
     if not values:
         raise DemonstrationError(f"the {name} are an empty dict. Give an array for each key of the observation space.")
     return {str(key): as_observations(value, f"{name}[{key!r}]") for key, value in values.items()}
+
+
+def by_key(rows: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
+    """A list of dicts as a dict of lists."""
+    keys = dict.fromkeys(key for row in rows for key in row)
+    return {key: [row[key] for row in rows if key in row] for key in keys}
 
 
 def map_arrays(function: Callable[..., Any], observations: Any, *others: Any) -> Any:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from sb3_sail.demonstrations.episode import (
     DemonstrationError,
     Episode,
     as_observations,
-    as_rows,
+    by_path,
     count_rows,
     map_arrays,
     named_arrays,
@@ -20,11 +21,10 @@ from sb3_sail.demonstrations.episode import (
     shape_of,
     take_rows,
 )
-from sb3_sail.demonstrations.episode_rows import episode_rows
+from sb3_sail.demonstrations.episode_rows import Extent, episode_rows
 from sb3_sail.demonstrations.vocabulary import FLAGS
 
-# What the arrays hold: any number of episodes, exactly one, or one unless they clearly show more, as a dict in a list.
-Extent = Literal["any", "one", "likely one"]
+RESET_ROW = "the first row holds the reset and a dummy action, so each action was paired with the row before its own"
 
 
 def split(
@@ -33,7 +33,7 @@ def split(
     """Cut arrays into episodes. ``place`` says what a message calls a row."""
     arrays = {role: values for role, values in given.items() if values is not None}
     if extent != "one" and (rows := episode_rows(arrays)) is not None:
-        return [episode for row in rows for episode in split(row, "one")]
+        return [noted(episode, *notes) for row, kind, notes in rows for episode in split(row, kind)]
 
     observations = as_observations(arrays.get("observations"))
     steps = _per_step(arrays, extent)
@@ -49,31 +49,57 @@ def split(
         return []
     steps |= {role: (np.arange(n_steps) == n_steps - 1) & value for role, value in ending.items()}
     terminals, timeouts = _merged_flags(steps, n_steps)
+    flags = terminals | timeouts
+    outcomes = _outcomes(arrays)
+    steps |= {role: values[-n_steps:] for role, values in outcomes.items() if len(values) - n_steps in (0, 1)}
+    if after is not None:
+        boundaries.check_next_observations(observations, after, flags)
 
     if extent == "one" or (has_last and extent != "any"):
         ends, unsplit = np.arange(n_steps) == n_steps - 1, False
+        inferred: dict[str, np.ndarray] = {}
     else:
-        ends, unsplit = boundaries.find_ends(observations, after, steps, terminals, timeouts, extent != "any", place)
+        ends, unsplit, inferred = boundaries.find_ends(
+            observations, after, steps, terminals, timeouts, extent != "any", place
+        )
     if has_last and ends[:-1].any():
         _check_lengths(n_rows, False, {}, steps)
 
     closing = np.zeros_like(ends) if has_last else boundaries.closing_rows(steps, ends)
-    if (extent == "any" or ends[:-1].any()) and not (has_last or closing.any()):
-        closing = boundaries.autoreset_rows(observations, after, steps.get("rewards"), terminals | timeouts)
+    inferred["the last row has no action, and was read as the last observation"] = closing
+    opens = not (has_last or closing.any()) and after is None and boundaries.opens_with_resets(steps, ends)
+    if (extent == "any" or ends[:-1].any()) and not (has_last or closing.any() or opens):
+        closing = boundaries.autoreset_rows(observations, after, steps.get("rewards"), flags)
         ends = (ends | closing) & ~np.roll(closing, -1)
+        inferred = {note: rows & ~closing for note, rows in inferred.items()}
+        inferred["the row after the end flag is an autoreset, and was read as the last observation"] = closing
+    last_steps = ends | np.roll(closing, -1)
     if "episode" in steps:
-        boundaries.check_flags(observations, terminals | timeouts, ends | np.roll(closing, -1), place)
+        boundaries.check_flags(observations, flags, last_steps, place)
+    inferred["an end flag is on before the last step, and was not taken for an end"] = flags & ~last_steps
+    inferred[RESET_ROW] = ends & opens
+    inferred = {note: rows for note, rows in inferred.items() if rows.any()}
+
+    stops = np.flatnonzero(ends) + 1
+    lasts = stops - 1 - closing[stops - 1]
+    terminated = terminals[lasts] | terminals[stops - 1]
+    if "terminals" not in steps:
+        for role, values in outcomes.items():
+            if role in steps:
+                terminated |= (steps[role][lasts] | steps[role][stops - 1]) & ~timeouts[lasts]
+            elif len(values) == len(stops):
+                terminated |= values & ~timeouts[lasts]
 
     episodes = []
-    stops = (np.flatnonzero(ends) + 1).tolist()
-    for start, stop in zip([0, *stops[:-1]], stops, strict=True):
+    for start, last, stop, ended in zip(np.append(0, stops[:-1]), lasts, stops, terminated, strict=True):
         seen = take_rows(observations, slice(start, stop + has_last))
-        taken = slice(start, stop - int(closing[stop - 1]))
+        taken = slice(start + opens, last + 1)
         if after is not None and not closing[stop - 1]:
             seen = map_arrays(lambda *parts: np.concatenate(parts), seen, take_rows(after, slice(stop - 1, stop)))
         actions, rewards = (steps[role][taken] if role in steps else None for role in ("actions", "rewards"))
-        terminated = any(terminals[taken.stop - 1 : stop])
-        episodes.append(Episode(seen, actions, rewards, terminated, taken.stop - start, unsplit and not has_last))
+        notes = tuple(note for note, rows in inferred.items() if rows[start:stop].any())
+        n_taken = taken.stop - taken.start
+        episodes.append(Episode(seen, actions, rewards, ended, n_taken, unsplit and not has_last, inferred=notes))
     return episodes
 
 
@@ -108,7 +134,7 @@ def cut_at(episode: Episode, time_limit: int) -> list[Episode]:
 
 
 def _per_step(arrays: Mapping[str, Any], extent: Extent) -> dict[str, np.ndarray]:
-    steps = {"actions": as_rows(arrays["actions"], "actions")} if "actions" in arrays else {}
+    steps = {"actions": _one_action(arrays["actions"])} if "actions" in arrays else {}
     for role in (*FLAGS, "rewards", *(() if extent == "one" else ("episode", "step", "episode_ends"))):
         if role in arrays and (role == "rewards" or shape_of(arrays[role])):
             steps[role] = one_per_step(arrays[role], role)
@@ -118,6 +144,26 @@ def _per_step(arrays: Mapping[str, Any], extent: Extent) -> dict[str, np.ndarray
             raise DemonstrationError(f"the {role} hold {value} in row {wrong[0]}. Give booleans, or 0 and 1.")
         steps[role] = steps[role].astype(bool)
     return steps
+
+
+def _one_action(values: Any) -> np.ndarray:
+    actions = as_observations(values, "actions")
+    parts = by_path(actions) or {"": actions}
+    if len(parts) > 1:
+        raise DemonstrationError(
+            f"the actions are a group with the parts {list(parts)}. Choose the one that the environment takes, or join "
+            "them with numpy.column_stack, and pass that array to Demonstrations.from_arrays."
+        )
+    return next(iter(parts.values()))
+
+
+def _outcomes(arrays: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """True for each step or episode that reached a goal or has no future. Other uses of these names are ignored."""
+    outcomes = {}
+    for role, final in (("success", 1), ("discount", 0)):
+        if role in arrays and prod(shape_of(arrays[role])[1:]) == 1:
+            outcomes[role] = np.ravel(arrays[role]) == final
+    return outcomes
 
 
 def _next_observations(arrays: Mapping[str, Any], observations: Any) -> Any:

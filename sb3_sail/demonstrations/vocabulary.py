@@ -8,7 +8,7 @@ from sb3_sail.demonstrations.episode import DemonstrationError
 
 # Each role, and its other names. Where a source has several of them, the first is read.
 _OTHER_NAMES = {
-    "observations": "obs observation states state",
+    "observations": "obs observation states state observation.state",
     "next_observations": "next_obs next_observation next_states next_state",
     "actions": "acts action acs",
     "rewards": "rews reward next.reward",
@@ -22,9 +22,18 @@ _OTHER_NAMES = {
     "step": "frame_index",
     "episode_ends": "",
     "lengths": "episode_lengths",
+    "success": "is_success successes next.success",
+    "discount": "discounts",
+    "mask": "masks existence_mask attention_mask valid_mask valid is_valid",
+    "is_pad": "is_padding padding_mask pad_mask",
 }
-NAMES = {role: (role, *others.split()) for role, others in _OTHER_NAMES.items()}
+NAMES = {
+    role: tuple(prefix + name for prefix in ("", "expert_", "demo_") for name in (role, *others.split()))
+    for role, others in _OTHER_NAMES.items()
+}
 FLAGS = ("terminals", "timeouts", "dones", "episode_starts", "episode_terminals", "is_last")
+# Names that also serve for other things. They count only where their arrays have a fitting shape.
+HINTS = ("success", "discount", "mask", "is_pad")
 
 
 def normal(name: object) -> str:
@@ -53,4 +62,10 @@ def choose_keys(keys: Collection[str]) -> dict[str, str]:
     unused = [key for key in keys if key not in (*chosen.values(), "infos", "info", "metadata")]
     if "actions" not in chosen and unused:
         warnings.warn(f"There is no key 'actions', so only states are read. Unused: {unused[:20]}.", stacklevel=2)
+    warn_of_other_features(chosen["observations"], unused)
     return chosen
+
+
+def warn_of_other_features(read: str, unused: Collection[str]) -> None:
+    if others := [name for name in unused if str(name).startswith("observation.")]:
+        warnings.warn(f"Only {read!r} is read as the observation, and not {others[:20]}.", stacklevel=3)

@@ -206,3 +206,70 @@ def test_lerobot_cameras_count_towards_the_limit_unless_left_out(tmp_path):
 def test_lerobot_refusals(changes, message, tmp_path):
     with pytest.raises(DemonstrationError, match=message):
         Demonstrations.load(write_lerobot(tmp_path, "v2.1", "video", **changes))
+
+
+@pytest.mark.parametrize(
+    "flag", [{"info": {"is_depth_map": True}}, *({key: {"video.is_depth_map": True}} for key in ("info", "video_info"))]
+)
+def test_lerobot_depth_videos_are_refused(flag, tmp_path):
+    path = write_lerobot(tmp_path, "v3.0", "video") / "meta/info.json"
+    info = json.loads(path.read_text())
+    info["features"][CAMERA] |= flag
+    path.write_text(json.dumps(info))
+    with pytest.raises(DemonstrationError, match="depth video"):
+        Demonstrations.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("version", "missing", "kept"),
+    [
+        ("v2.1", "**/episode_000001.*", [0, 2]),
+        ("v3.0", "[dv]*/**/file-001.*", [0]),
+        ("v3.0", "videos/**/file-000.mp4", [1, 2]),
+    ],
+)
+def test_a_partial_lerobot_download_gives_its_whole_episodes(version, missing, kept, tmp_path):
+    for path in list(write_lerobot(tmp_path, version, "video").glob(missing)):
+        path.unlink()
+    with pytest.warns(UserWarning, match="not been downloaded"):
+        loaded = Demonstrations.load(tmp_path)
+    for episode, number in zip(loaded, kept, strict=True):
+        np.testing.assert_array_equal(episode.observations["observation.state"], STATE[number == EPISODE])
+        np.testing.assert_allclose(episode.observations[CAMERA].astype(int), PIXELS[number == EPISODE], atol=6)
+
+
+def test_lerobot_episodes_are_those_of_its_list(tmp_path):
+    listing = write_lerobot(tmp_path, "v2.1", "video") / "meta/episodes.jsonl"
+    listing.write_text('{"episode_index": 0, "length": 3}\n{"episode_index": 2, "length": 5}\n')
+    with pytest.warns(UserWarning, match=r"\[1\] are not in meta/episodes.jsonl"):
+        assert [episode.n_steps for episode in Demonstrations.load(tmp_path)] == [3, 5]
+    listing.write_text('{"episode_index": 0, "length": 7}\n')
+    with pytest.raises(DemonstrationError, match="3 of the 7 steps of episode 0"):
+        Demonstrations.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["episode_000001.parquet", "episode_000001.mp4"])
+def test_an_unfinished_lerobot_file_is_named(name, tmp_path):
+    [path] = write_lerobot(tmp_path, "v2.1", "video").glob(f"**/{name}")
+    path.write_bytes(path.read_bytes()[:200])
+    with pytest.raises(DemonstrationError, match=f"{name} is damaged or incomplete"):
+        Demonstrations.load(tmp_path)
+
+
+def test_a_lerobot_data_file_loads_without_its_folder(tmp_path):
+    whole = Demonstrations.load(write_lerobot(tmp_path, "v3.0", "image"))
+    alone = Demonstrations.load(tmp_path / "data/chunk-000/file-000.parquet")
+    for one, other in zip(alone, whole[:2], strict=True):
+        np.testing.assert_equal(vars(one), vars(other))
+
+
+def test_success_marks_say_how_episodes_ended(tmp_path):
+    with h5py.File(tmp_path / "a.hdf5", "w") as file:
+        for number, success in enumerate([True, False]):
+            demo = file.create_group(f"data/demo_{number}")
+            demo.update(obs=STATE, actions=STATE)
+            demo.attrs["success"] = success
+    assert [episode.terminated for episode in Demonstrations.load(tmp_path / "a.hdf5")] == [True, False]
+    columns = {"observation.state": list(STATE), "action": STATE[:, 1], "episode_index": EPISODE}
+    write_table(tmp_path / "a.parquet", pa.table(columns | {"next.success": np.isin(FRAME, [1, 3])}))
+    assert [episode.terminated for episode in Demonstrations.load(tmp_path / "a.parquet")] == [False, True, False]

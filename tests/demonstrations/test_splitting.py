@@ -210,5 +210,5 @@ def test_padding_is_dropped():
 
 def test_environments_side_by_side_are_not_taken_for_episodes():
     seen = np.cumsum(RNG.normal(size=(50, 4, 2)), axis=0) + 30 * RNG.normal(size=(4, 2))
-    with pytest.raises(DemonstrationError, match=r"\(steps, environments"):
-        outline({"obs": seen, "actions": np.zeros((50, 4)), "rewards": np.zeros((50, 4))})
+    loaded = Demonstrations.load({"obs": seen, "actions": np.zeros((50, 4)), "rewards": np.zeros((50, 4))})
+    np.testing.assert_array_equal([episode.observations for episode in loaded], seen.swapaxes(0, 1))

@@ -130,8 +130,44 @@ def test_refusals_name_the_place(load, message):
         load(REFUSED[message])
 
 
-def test_other_encodings_and_large_files_are_refused(load):
-    with pytest.raises(DemonstrationError, match="not UTF-8"):
-        load(CLEAN, "utf-16")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16"])
+def test_names_with_units_in_any_usual_encoding(load, encoding):
+    text = AS_SAVED["decimal commas"].replace("obs_0;obs_1", "Außen °C;Preis €")
+    assert contents(load(text, encoding, columns={"observations": ["Außen °C", "Preis €"]})) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("text", "line"),
+    [
+        (CLEAN + "Total,4.5,6.75,3,-6.0,1\n", 5),
+        (CLEAN + "\nGrand Total:,,,,-6.0,\n", 6),
+        (CLEAN + ",Sum,6.75,3,-6.0,\n", 5),
+        (CLEAN.replace("\n1,", "\n0 Total,2,3.5,1,-3,1\n1,"), 4),
+        (AS_SAVED["index column"] + "TOTAL,1,4.5,6.75,3,-6.0,1\n", 5),
+        (AS_SAVED["decimal commas"] + "Summe;4,5;6,75;3;-6;\n", 5),
+    ],
+)
+def test_a_total_row_is_no_episode(load, text, line):
+    loaded = load(text)
+    assert contents(loaded) == EXPECTED
+    assert f"episode {int(line > 4)}: line {line} sums up other rows" in loaded.inferred[0]
+
+
+def test_a_total_row_in_any_language_shows_in_its_sums(load):
+    rows = "".join(f"{step // 5},{step},1\n" for step in range(10))
+    assert [episode.n_steps for episode in load(f"episode,obs,action\n{rows}Yhteensä,45,10\n")] == [5, 5]
+    assert [episode.n_steps for episode in load(f"episode,obs,action\n{rows}2,44,10\n")] == [5, 5, 1]
+
+
+def test_an_episode_may_be_called_mean(load):
+    assert contents(load(CLEAN.replace("\n0,", "\nmean,"))) == EXPECTED
+
+
+def test_a_blank_action_beside_the_reset_shows_that_actions_come_late(load):
+    text = "episode,obs_0,obs_1,action,reward,done\n0,0.5,1.25,,,0\n0,1.5,2.25,1,-1,0\n0,8,9,0,-2,1\n"
+    assert contents(load(text)) == [([[0.5, 1.25], [1.5, 2.25], [8, 9]], [1, 0], [-1, -2], True)]
+
+
+def test_large_files_are_refused(load):
     with pytest.raises(DemonstrationError, match="max_bytes"):
         load(CLEAN, max_bytes=10)

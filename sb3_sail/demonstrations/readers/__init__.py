@@ -2,23 +2,20 @@
 
 import os
 import pickle
-import sys
-import zipfile
-import zlib
 from collections.abc import Callable, Iterable, Mapping
-from json import JSONDecodeError
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sb3_sail.demonstrations.episode import DemonstrationError, Episode
+from sb3_sail.demonstrations.episode import DemonstrationError, Episode, by_key
+from sb3_sail.demonstrations.nesting import are_steps, as_dict, episodes_in
 from sb3_sail.demonstrations.readers.arrow import imitation_files, is_imitation_folder, read_arrow
 from sb3_sail.demonstrations.readers.hdf5 import read_hdf5
 from sb3_sail.demonstrations.readers.lerobot import is_lerobot_folder, read_lerobot
 from sb3_sail.demonstrations.readers.minari import is_minari_folder, is_minari_id, read_minari, read_minari_dataset
-from sb3_sail.demonstrations.readers.numpy_files import load_npy, read_npz
-from sb3_sail.demonstrations.readers.options import ReadOptions, damaged
+from sb3_sail.demonstrations.readers.numpy_files import TORCH_FILE, load_npy, read_npz, refuse_other_stores
+from sb3_sail.demonstrations.readers.options import ReadOptions, damaged, is_a, is_damage
 from sb3_sail.demonstrations.readers.replay_buffer import read_replay_buffer
 from sb3_sail.demonstrations.readers.table_files import read_csv, read_data_frame, read_parquet
 from sb3_sail.demonstrations.splitting import split
@@ -27,17 +24,21 @@ from sb3_sail.demonstrations.vocabulary import NAMES, choose_keys, find_keys, na
 Reader = Callable[[Any, ReadOptions], list[Episode]]
 
 _BUNDLED = Path(__file__).parent.parent / "bundled"
-_DAMAGE = (OSError, EOFError, JSONDecodeError, pickle.UnpicklingError, zipfile.BadZipFile, zlib.error)
+_OLD_TORCH_MAGIC = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
 
 
 class _Listed(dict):
     """A dict of arrays that came in a list, and so most likely is one episode."""
 
 
-def list_sources(source: Any) -> list[Any]:
-    """Open up lists and plain folders. What is left are paths, Minari ids, and objects in memory."""
+def list_sources(source: Any, is_nested: bool = False) -> list[Any]:
+    """Open up lists, dicts and plain folders. What is left are paths, Minari ids, and objects in memory."""
     if isinstance(source, str | os.PathLike):
         return _list_paths(os.fspath(source))
+    if isinstance(source, Mapping):
+        if members := episodes_in(source):
+            return [part for member in members for part in list_sources(member, is_nested or len(members) > 1)]
+        return [_Listed(source) if is_nested else source]
     if _object_reader(source) is not None:
         return [source]
     if isinstance(source, np.ndarray | int | float | np.generic) and np.asarray(source).dtype != object:
@@ -50,7 +51,10 @@ def list_sources(source: Any) -> list[Any]:
             f"an object of type {type(source).__name__} cannot be read. "
             "Give a path, a dict of arrays, a list of episodes, a Minari dataset or a replay buffer."
         )
-    return [part for item in source for part in list_sources(_Listed(item) if isinstance(item, dict) else item)]
+    items = [item if _object_reader(item) else as_dict(item) for item in source]
+    if are_steps(items):
+        return list_sources(by_key(items), is_nested)
+    return [part for item in items for part in list_sources(item, is_nested=True)]
 
 
 def read(source: Any, options: ReadOptions) -> list[Episode]:
@@ -66,11 +70,7 @@ def read(source: Any, options: ReadOptions) -> list[Episode]:
     except PermissionError as error:
         raise DemonstrationError("there is no permission to read it. Check its owner and mode.") from error
     except Exception as error:
-        if (
-            isinstance(error, _DAMAGE)
-            or _is_a(error, "pyarrow", "ArrowInvalid")
-            or _is_a(error, "av", "InvalidDataError")
-        ):
+        if is_damage(error):
             raise damaged(error) from error
         raise DemonstrationError(
             f"the reader failed on it ({type(error).__name__}: {error}). It may be valid, but laid out in a way that "
@@ -93,9 +93,12 @@ def _list_paths(name: str) -> list[Any]:
         return [path]
     if is_imitation_folder(path):
         return imitation_files(path)
+    refuse_other_stores([entry.name for entry in path.iterdir() if entry.suffix != ".pkl"])
     found = [entry for entry in sorted(path.iterdir(), key=natural_order) if _holds_demonstrations(entry)]
     # A dataset from the Hugging Face Hub keeps its Parquet files there.
-    found = found or sorted(path.glob("data/[!.]*.parquet"), key=natural_order)
+    found = found or sorted(path.glob("data/**/[!.]*.parquet"), key=natural_order)
+    # These are refused by name.
+    found = found or sorted([*path.glob("*.pt"), *path.glob("*.zarr*")])
     if not found:
         raise DemonstrationError(f"the folder {path} holds no demonstrations. {_KNOWN_FORMATS}")
     return [part for entry in found for part in _list_paths(str(entry))]
@@ -125,6 +128,8 @@ def _file_reader(path: str | Path) -> Reader:
     # `save` writes an archive under any name.
     if start.startswith(b"PK") and suffix not in (".xlsx", ".ods"):
         return read_npz
+    if start[2:].startswith(_OLD_TORCH_MAGIC):
+        raise DemonstrationError(TORCH_FILE)
     if suffix not in _BY_SUFFIX:
         raise DemonstrationError(f"the suffix {suffix!r} is not that of a known format. {_KNOWN_FORMATS}")
     return _BY_SUFFIX[suffix]
@@ -135,20 +140,15 @@ def _object_reader(source: Any) -> Reader | None:
         return lambda episode, _: [episode]
     if isinstance(source, Mapping):
         return _read_dict
-    if _is_a(source, "pandas", "DataFrame"):
+    if is_a(source, "pandas", "DataFrame"):
         return read_data_frame
-    if _is_a(source, "minari", "MinariDataset"):
+    if is_a(source, "minari", "MinariDataset"):
         return read_minari_dataset
-    if _is_a(source, "stable_baselines3.common.buffers", "ReplayBuffer"):
+    if is_a(source, "stable_baselines3.common.buffers", "ReplayBuffer"):
         return lambda buffer, _: read_replay_buffer(buffer)
-    if (hasattr(source, "obs") and hasattr(source, "acts")) or _is_a(source, "minari", "EpisodeData"):
+    if (hasattr(source, "obs") and hasattr(source, "acts")) or is_a(source, "minari", "EpisodeData"):
         return _read_attributes
     return None
-
-
-def _is_a(source: Any, module: str, class_name: str) -> bool:
-    # An instance cannot exist unless its library has been imported, so nothing needs importing here.
-    return isinstance(source, getattr(sys.modules.get(module), class_name, ()))
 
 
 def _read_dict(source: Mapping[str, Any], options: ReadOptions) -> list[Episode]:

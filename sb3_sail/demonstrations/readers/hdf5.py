@@ -11,9 +11,10 @@ import numpy as np
 
 from sb3_sail.demonstrations.boundaries import goes_on
 from sb3_sail.demonstrations.episode import DemonstrationError, Episode, map_arrays, named_arrays
+from sb3_sail.demonstrations.episode_rows import Extent
 from sb3_sail.demonstrations.readers.options import ReadOptions, require
-from sb3_sail.demonstrations.splitting import Extent, split
-from sb3_sail.demonstrations.vocabulary import choose_keys, find_keys, natural_order
+from sb3_sail.demonstrations.splitting import split
+from sb3_sail.demonstrations.vocabulary import HINTS, choose_keys, find_keys, natural_order
 
 _EPISODE_NAME = re.compile(r"/((demo|traj|ep|rollout|trial|run|take|seq)[a-z]*[-_ ]?\d[^/]*|\d+)$", re.IGNORECASE)
 JPEG_FRAMES = (
@@ -54,7 +55,8 @@ def _check_self_contained(file: Any) -> None:
         if isinstance(link, h5py.HardLink) and isinstance(node := file[name], h5py.Dataset):
             if node.external or node.is_virtual:
                 return f"{name!r} is virtual or has external storage in another file, which is never read"
-            if not all(map(h5py.h5z.filter_avail, node.filter_ids)):
+            settings = node.id.get_create_plist()  # `filter_ids` needs h5py 3.16.
+            if not all(h5py.h5z.filter_avail(settings.get_filter(i)[0]) for i in range(settings.get_nfilters())):
                 return f"{name!r} needs a compression filter that h5py has not loaded"
         return None
 
@@ -88,12 +90,20 @@ def _parts(file: Any, only: Sequence[str] | None, options: ReadOptions) -> Itera
                 "(ManiSkill), or extract observations with dataset_states_to_obs.py (robomimic)."
             )
         nodes = {role: group[key] for role, key in choose_keys(names).items()}
+        # Isaac Lab says in an attribute whether the episode succeeded.
+        if (key := find_keys(list(group.attrs)).get("success")) and "success" not in nodes:
+            nodes["success"] = np.array([group.attrs[key]]).ravel()
+        nodes = {role: node for role, node in nodes.items() if role not in HINTS or _is_numeric(node)}
         if not is_episode and "meta/episode_ends" in file:
             nodes["episode_ends"] = file["meta/episode_ends"]
         seen = nodes["observations"]
         ordered = hasattr(seen, "keys") and bool(seen.id.get_create_plist().get_link_creation_order())
         arrays = {role: _datasets(node, options if "observations" in role else None) for role, node in nodes.items()}
         yield arrays, "one" if is_episode else "likely one" if len(groups) > 1 else "any", ordered
+
+
+def _is_numeric(node: Any) -> bool:
+    return not hasattr(node, "keys") and node.dtype.kind in "biuf"
 
 
 def _groups(group: Any) -> Iterator[Any]:

@@ -15,12 +15,19 @@ from sb3_sail.demonstrations.readers.options import ReadOptions, damaged
 from sb3_sail.demonstrations.splitting import split
 from sb3_sail.demonstrations.vocabulary import choose_keys
 
+TORCH_FILE = (
+    "it was written by torch.save, and is not read. Load it with: "
+    "data = torch.load(path, map_location='cpu'); Demonstrations.load(data)"
+)
+
 
 def read_npz(path: Path, options: ReadOptions) -> list[Episode]:
     with zipfile.ZipFile(path) as file:
         names = dict.fromkeys(name[:-4].partition("/")[0] for name in file.namelist() if name.endswith(".npy"))
         if not names and "policy.pth" in file.namelist():
             raise DemonstrationError("it is a trained model. Record its episodes with Demonstrations.record.")
+        if not names:
+            refuse_other_stores(file.namelist())
         if storage.VERSION_KEY in names:
             return storage.unpack(_unpack(file, names, options))
         keys = choose_keys(names)
@@ -34,6 +41,20 @@ def read_npz(path: Path, options: ReadOptions) -> list[Episode]:
         # Stable-Baselines 2 keeps whole episodes only. Those at the time limit are told apart by the environment.
         return [replace(episode, terminated=True) for episode in episodes]
     return episodes
+
+
+def refuse_other_stores(names: Collection[str]) -> None:
+    """Name the library that reads a folder or an archive with those members, if it is a known one."""
+    members = {name.rpartition("/")[2] for name in names}
+    if members & {".zgroup", ".zarray", "zarr.json"}:
+        raise DemonstrationError(
+            "it is a Zarr store, which is not read. For Diffusion Policy's layout, load it with: "
+            "z = zarr.open(path, mode='r'), or with zarr.storage.ZipStore(path) in place of a zip's path; "
+            "Demonstrations.load(dict(observations=z['data/state'][:], actions=z['data/action'][:], "
+            "episode_ends=z['meta/episode_ends'][:]))"
+        )
+    if "data.pkl" in members:
+        raise DemonstrationError(TORCH_FILE)
 
 
 def load_npy(path: Path, options: ReadOptions) -> Any:

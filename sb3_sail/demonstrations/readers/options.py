@@ -1,13 +1,19 @@
 """What the caller allows a reader and asks of it, and what a reader needs installed."""
 
+import pickle
+import sys
+import zipfile
+import zlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
+from json import JSONDecodeError
 from types import ModuleType
 
 from sb3_sail.demonstrations.episode import DemonstrationError
 
 DEFAULT_MAX_BYTES = 4 * 2**30
+_DAMAGE = (OSError, EOFError, JSONDecodeError, pickle.UnpicklingError, zipfile.BadZipFile, zlib.error)
 
 
 @dataclass
@@ -45,6 +51,17 @@ class ReadOptions:
                 raise DemonstrationError(f"the observations have no key {wanted!r}. Their keys are {list(keys)}.")
             chosen += found
         return chosen or list(keys)
+
+
+def is_a(source: object, module: str, class_name: str) -> bool:
+    # An instance cannot exist unless its library has been imported, so nothing needs importing here.
+    return isinstance(source, getattr(sys.modules.get(module), class_name, ()))
+
+
+def is_damage(error: Exception) -> bool:
+    if isinstance(error, PermissionError):
+        return False
+    return isinstance(error, _DAMAGE) or is_a(error, "pyarrow", "ArrowInvalid") or is_a(error, "av", "InvalidDataError")
 
 
 def damaged(cause: Exception | str) -> DemonstrationError:

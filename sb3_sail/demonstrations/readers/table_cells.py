@@ -6,14 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from sb3_sail.demonstrations.episode import DemonstrationError, Episode, as_rows, count_rows
+from sb3_sail.demonstrations.episode import DemonstrationError, Episode, as_rows, count_rows, noted
 from sb3_sail.demonstrations.readers.table_columns import Columns, find_columns
-from sb3_sail.demonstrations.splitting import split
+from sb3_sail.demonstrations.splitting import RESET_ROW, split
 from sb3_sail.demonstrations.vocabulary import FLAGS
 
 _FLAG_WORDS = {"true": 1, "false": 0, "yes": 1, "no": 0, "1": 1, "0": 0}
 # Beside a decimal comma, or more than once, a point can only separate thousands.
 _THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}((\.\d{3})+,\d*|(\.\d{3}){2,})\s*")
+# What spreadsheets and their users call a row that sums up the others, as in "Grand Total" or "Week 1 Total".
+_SUMMARY = re.compile(
+    r"\s*((.*\s|sub)?totals?|sum(me)?|average|avg|mean|mittelwert|gesamt\w*|(.*\s)?ergebnis)\W*", re.I
+)
+# Among fewer rows than this, the last may be the sum of the others by chance.
+_TELLING_COUNT = 8
 
 
 class Cells:
@@ -30,6 +36,7 @@ class Cells:
         self._decimal = decimal
         self._roles: dict[str, list[int]] = {}
         self._episode_numbers: dict[str, int] = {}
+        self._summaries: list[int] = []
         n_seen = 0
         for chunk in chunks:
             chunk = chunk.reset_index(drop=not any(name and name not in chunk.columns for name in chunk.index.names))
@@ -43,23 +50,40 @@ class Cells:
     def episodes(self) -> list[Episode]:
         if not self.arrays:
             return []
+        if self._ends_in_sums():
+            self._summaries.append(int(self.arrays["row"][-1]))
+            self.arrays = {role: array[:-1] for role, array in self.arrays.items()}
         arrays = dict(self.arrays)
         if "actions" in arrays and arrays["actions"].shape[1] == 1 and arrays["actions"].dtype.kind in "iu":
             arrays["actions"] = arrays["actions"][:, 0]
         rows = arrays.pop("row")
         episodes = split(arrays, place=lambda row: self._place(int(rows[row])))
+        has_next = "next_observations" in arrays
+        n_rows = np.array([episode.n_steps if has_next else count_rows(episode.observations) for episode in episodes])
+        starts = np.cumsum(n_rows) - n_rows
         if self._first_line is not None:
-            # A row that closes an episode has no action and no reward.
-            n_rows = [
-                episode.n_steps if "next_observations" in arrays else count_rows(episode.observations)
-                for episode in episodes
+            # A row that closes an episode has no action and no reward, and nor has one that holds its reset.
+            blank = [
+                start + (0 if RESET_ROW in episode.inferred else episode.n_steps)
+                for episode, start, count in zip(episodes, starts, n_rows, strict=True)
+                if count > episode.n_steps
             ]
-            closing = np.cumsum(n_rows)[np.greater(n_rows, [episode.n_steps for episode in episodes])] - 1
             for role in filter(arrays.__contains__, ("observations", "actions", "rewards")):
-                self._refuse_gaps(role, closing[:0] if role == "observations" else closing)
+                self._refuse_gaps(role, [] if role == "observations" else blank)
+        for row in self._summaries:
+            above = max(int(np.searchsorted(rows[starts.clip(max=len(rows) - 1)], row)) - 1, 0)
+            episodes[above] = noted(episodes[above], f"{self._place(row)} sums up other rows, and was dropped")
         return episodes
 
-    def _refuse_gaps(self, role: str, excused: np.ndarray) -> None:
+    def _ends_in_sums(self) -> bool:
+        """Whether the last row holds the sum of each column of observations, whatever its label says."""
+        seen, names = self.arrays["observations"], self.arrays.get("episode")
+        if len(seen) <= _TELLING_COUNT:
+            return False
+        is_telling = np.count_nonzero(seen[-1]) > 1 or (names is not None and names[-1] != names[-2] and seen[-1].any())
+        return bool(is_telling and np.allclose(np.nansum(seen[:-1], axis=0, dtype=float), seen[-1], 1e-3, 0))
+
+    def _refuse_gaps(self, role: str, excused: list[int]) -> None:
         """Name the line and column of a blank cell, where the checks of every format would name the step."""
         gaps = np.isnan(self.arrays[role])
         gaps[excused] = False
@@ -72,6 +96,9 @@ class Cells:
         return f"row {row} (counted from 0)" if self._first_line is None else f"line {row + self._first_line}"
 
     def _add(self, chunk: Any) -> None:
+        if summaries := _summary_rows(chunk, self._roles.get("episode", [])):
+            self._summaries += summaries
+            chunk = chunk.drop(index=summaries)
         columns = {role: [_blanks_as_missing(chunk.iloc[:, at]) for at in ats] for role, ats in self._roles.items()}
         filled = np.any([column.notna().to_numpy() for group in columns.values() for column in group], axis=0)
         if not filled.any():
@@ -81,7 +108,7 @@ class Cells:
             group = group if filled.all() else [column[filled] for column in group]
             if role == "episode":
                 self._append(role, self._episodes(*group))
-            elif role in FLAGS:
+            elif role in (*FLAGS, "success"):
                 self._append(role, self._flags(*group))
             else:
                 self._append(role, np.concatenate([self._numbers(column) for column in group], axis=1))
@@ -130,6 +157,20 @@ class Cells:
         if len(unread):
             place = self._place(unread.index[0])
             raise DemonstrationError(f"{place} has {str(unread.iloc[0])!r} in column {column.name!r}. {remedy}")
+
+
+def _summary_rows(chunk: Any, episode_column: list[int]) -> list[int]:
+    """The rows with a label such as Total, in their first filled cell or in place of their episode."""
+    rows = []
+    for at in np.flatnonzero([dtype.kind == "O" for dtype in chunk.dtypes]):
+        column = chunk.iloc[:, at]
+        if any(isinstance(cell, list | dict | np.ndarray) for cell in column.dropna().iloc[:1]):
+            continue
+        labels = [cell for cell in column.unique() if isinstance(cell, str) and _SUMMARY.fullmatch(cell)]
+        # A label that a neighbouring row shares is a name, such as an episode's.
+        alone = column.isin(labels) & column.ne(column.shift(1)).fillna(True) & column.ne(column.shift(-1)).fillna(True)
+        rows += [row for row in chunk.index[alone] if at in episode_column or chunk.loc[row].iloc[:at].isna().all()]
+    return sorted(set(rows))
 
 
 def _with_point(cell: Any) -> Any:

@@ -5,12 +5,13 @@ import warnings
 from collections.abc import Mapping, Sequence
 
 from sb3_sail.demonstrations.episode import DemonstrationError
-from sb3_sail.demonstrations.vocabulary import NAMES, normal
+from sb3_sail.demonstrations.vocabulary import HINTS, NAMES, normal, warn_of_other_features
 
 Columns = Mapping[str, str | Sequence[str] | None]
 
+_ROLES = [role for role in NAMES if role == "success" or role not in HINTS]
 # The keys of `columns` are the roles, and these.
-_KEYS = {role: role for role in NAMES} | {"reward": "rewards", "terminated": "terminals", "truncated": "timeouts"}
+_KEYS = {role: role for role in _ROLES} | {"reward": "rewards", "terminated": "terminals", "truncated": "timeouts"}
 _VECTORS = ("observations", "next_observations", "actions")
 
 
@@ -39,12 +40,14 @@ def find_columns(header: Sequence[str], columns: Columns, warn: bool = True) -> 
     roles = {role: _given_positions(header, names, role, _listed(given)) for role, given in columns.items()}
     taken = {position for positions in roles.values() for position in positions}
     free = ["" if position in taken else name for position, name in enumerate(names)]
-    roles |= {role: _default_positions(header, free, role) for role in NAMES if role not in columns}
+    roles |= {role: _default_positions(header, free, role) for role in _ROLES if role not in columns}
     if not roles["observations"]:
         raise no_observations(header, columns)
 
     used = {position for positions in roles.values() for position in positions}
     unused = [header[position] for position, name in enumerate(names) if name and position not in used]
+    if warn and "observations" not in columns:
+        warn_of_other_features(header[roles["observations"][0]], unused)
     for role, consequence in (("actions", "only states are read"), ("episode", "only flags can end an episode")):
         if warn and unused and not roles[role] and role not in columns:
             warnings.warn(

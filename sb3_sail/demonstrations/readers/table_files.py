@@ -4,18 +4,22 @@ import csv
 import re
 from collections.abc import Iterator
 from itertools import islice
+from math import inf
 from pathlib import Path
 from typing import Any, TextIO
 
 from sb3_sail.demonstrations.episode import DemonstrationError, Episode
 from sb3_sail.demonstrations.episode_rows import holds_episodes
 from sb3_sail.demonstrations.readers.arrow import open_parquet, parquet_bytes, read_episode_rows
+from sb3_sail.demonstrations.readers.lerobot import read_lerobot_file
 from sb3_sail.demonstrations.readers.options import ReadOptions, require
 from sb3_sail.demonstrations.readers.table_cells import Cells
 from sb3_sail.demonstrations.readers.table_columns import find_columns, names_observations, no_observations
 from sb3_sail.demonstrations.splitting import split
 from sb3_sail.demonstrations.vocabulary import find_keys
 
+# Among all encodings, a few signs such as ° could as well be Chinese.
+_ENCODINGS = ["utf_8", "cp1252", "utf_16"]
 _DELIMITERS = ",;\t|"
 _LINES_SEARCHED = 50
 _ROWS_PER_CHUNK = 2**15
@@ -33,8 +37,12 @@ def read_data_frame(frame: Any, options: ReadOptions) -> list[Episode]:
 def read_parquet(path: Path, options: ReadOptions) -> list[Episode]:
     require("pandas", "pandas pyarrow")
     with open_parquet(path) as file:
+        names = file.schema_arrow.names
+        is_lerobot = "episode_index" in names and any(re.match(r"observation\.[a-z_.]+$", name) for name in names)
+        if is_lerobot and not options.columns and file.metadata.num_rows:
+            return read_lerobot_file(path, options)
         options.reserve(parquet_bytes(file))
-        keys = find_keys(file.schema_arrow.names)
+        keys = find_keys(names)
         if "observations" in keys and not options.columns and file.metadata.num_rows:
             first = next(file.iter_batches(2, use_threads=False)).to_pydict()
             # imitation has a list of infos in each row, even where it has no rewards.
@@ -47,17 +55,20 @@ def read_parquet(path: Path, options: ReadOptions) -> list[Episode]:
 
 def read_csv(path: Path, options: ReadOptions) -> list[Episode]:
     options.reserve(path.stat().st_size)
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            header_line, delimiter, names = _find_header(file, options)
-            has_commas = delimiter != "," and any("," in line and _DECIMAL_COMMA.search(line) for line in file)
-            decimal = "," if has_commas else "."
-            # As numbers, the episodes 1.1 and 1.10 would be one.
-            as_text = dict.fromkeys(find_columns(names, options.columns, warn=False).get("episode", ()), object)
-            chunks = _read_chunks(file, header_line, names, sep=delimiter, decimal=decimal, dtype=as_text)
-            return Cells(chunks, options.columns, header_line + 1, decimal).episodes()
-    except UnicodeDecodeError as error:
-        raise DemonstrationError("the text is not UTF-8. Save the file again as CSV in UTF-8.") from error
+    # With the default threshold, a table of numbers can look too unlike prose to be text.
+    text = require("charset_normalizer", "charset-normalizer").from_path(path, cp_isolation=_ENCODINGS, threshold=inf)
+    if not text:
+        raise DemonstrationError("the text is not UTF-8, UTF-16 or Windows-1252. Save the file again as CSV in UTF-8.")
+    encoding = text.best().encoding.replace("utf_8", "utf_8_sig")
+    del text  # It holds the whole file.
+    with path.open(encoding=encoding) as file:
+        header_line, delimiter, names = _find_header(file, options)
+        has_commas = delimiter != "," and any("," in line and _DECIMAL_COMMA.search(line) for line in file)
+        decimal = "," if has_commas else "."
+        # As numbers, the episodes 1.1 and 1.10 would be one.
+        as_text = dict.fromkeys(find_columns(names, options.columns, warn=False).get("episode", ()), object)
+        chunks = _read_chunks(file, header_line, names, sep=delimiter, decimal=decimal, dtype=as_text)
+        return Cells(chunks, options.columns, header_line + 1, decimal).episodes()
 
 
 def _read_chunks(file: TextIO, header_line: int, names: list[str], **dialect: Any) -> Iterator[Any]:
