@@ -81,7 +81,7 @@ class Cells:
         if len(seen) <= _TELLING_COUNT:
             return False
         is_telling = np.count_nonzero(seen[-1]) > 1 or (names is not None and names[-1] != names[-2] and seen[-1].any())
-        return bool(is_telling and np.allclose(np.nansum(seen[:-1], axis=0, dtype=float), seen[-1], 1e-3, 0))
+        return bool(is_telling and np.allclose(seen[:-1].sum(axis=0, dtype=float), seen[-1], 1e-3, 0))
 
     def _refuse_gaps(self, role: str, excused: list[int]) -> None:
         """Name the line and column of a blank cell, where the checks of every format would name the step."""

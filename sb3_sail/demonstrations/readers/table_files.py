@@ -21,6 +21,7 @@ from sb3_sail.demonstrations.vocabulary import find_keys
 # Among all encodings, a few signs such as ° could as well be Chinese.
 _ENCODINGS = ["utf_8", "cp1252", "utf_16"]
 _DELIMITERS = ",;\t|"
+_BYTES_SAMPLED = 2**20
 _LINES_SEARCHED = 50
 _ROWS_PER_CHUNK = 2**15
 _ALL_ROWS = 2**31 - 1
@@ -55,13 +56,13 @@ def read_parquet(path: Path, options: ReadOptions) -> list[Episode]:
 
 def read_csv(path: Path, options: ReadOptions) -> list[Episode]:
     options.reserve(path.stat().st_size)
+    with path.open("rb") as raw:
+        start = raw.read(_BYTES_SAMPLED).rstrip(bytes(range(128, 256)))  # Without half a character at the end.
     # With the default threshold, a table of numbers can look too unlike prose to be text.
-    text = require("charset_normalizer", "charset-normalizer").from_path(path, cp_isolation=_ENCODINGS, threshold=inf)
+    text = require("charset_normalizer", "charset-normalizer").from_bytes(start, cp_isolation=_ENCODINGS, threshold=inf)
     if not text:
         raise DemonstrationError("the text is not UTF-8, UTF-16 or Windows-1252. Save the file again as CSV in UTF-8.")
-    encoding = text.best().encoding.replace("utf_8", "utf_8_sig")
-    del text  # It holds the whole file.
-    with path.open(encoding=encoding) as file:
+    with path.open(encoding=text.best().encoding.replace("utf_8", "utf_8_sig"), errors="replace") as file:
         header_line, delimiter, names = _find_header(file, options)
         has_commas = delimiter != "," and any("," in line and _DECIMAL_COMMA.search(line) for line in file)
         decimal = "," if has_commas else "."
