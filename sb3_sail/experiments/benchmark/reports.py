@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import stdtrit
 
 from sb3_sail.experiments.errors import reading
 from sb3_sail.experiments.evaluation import format_mean
@@ -17,6 +18,7 @@ from sb3_sail.experiments.media.plots import drawing
 
 GOAL = 0.9
 N_RESAMPLES = 2000
+ONE_SEED = "needs two seeds a task"
 PLOT_COLUMNS = 4
 REPORT_FILES = ("results.csv", "summary.md", "curves-by-steps.png", "curves-by-seconds.png")
 # A spreadsheet would run a cell that starts so, and some skip blanks first.
@@ -85,8 +87,18 @@ def bootstrap_interval(scores_by_task: Sequence[Sequence[float]]) -> tuple[float
     return float(low), float(high)
 
 
+def t_interval(values_by_task: Sequence[Sequence[float]]) -> tuple[float, float]:
+    """Return the 95% interval of the mean of the tasks' means. The tasks are fixed, so only seeds add noise."""
+    sizes = np.array([len(values) for values in values_by_task])
+    variances = np.array([np.var(values, ddof=1) for values in values_by_task]) / sizes
+    # Welch and Satterthwaite's degrees of freedom, since tasks differ in noise. For one task they are n - 1.
+    freedom = variances.sum() ** 2 / (variances**2 / (sizes - 1)).sum() if variances.any() else 1
+    mean, margin = _mean_over_tasks(values_by_task), stdtrit(freedom, 0.975) * np.sqrt(variances.sum()) / len(sizes)
+    return float(mean - margin), float(mean + margin)
+
+
 def summarize(rows: Sequence[Row]) -> str:
-    """Return two Markdown tables: each task's final scores, and each algorithm's over its tasks."""
+    """Return Markdown tables: each task's final scores, each algorithm's over its tasks, and paired differences."""
     per_task = [["task", "algorithm", "cloned", "final", "each seed", "largest fall", "seconds", f"to {GOAL}"]]
     has_goals = any(row.success_rate is not None for row in rows)
     per_task[0] += ["success rate"] * has_goals
@@ -104,13 +116,43 @@ def summarize(rows: Sequence[Row]) -> str:
             success = [format_mean(rates) if rates else ""] * has_goals
             per_task.append([task, algorithm, *figures, _cost_of_goal(runs), *success])
 
-    overall = [["algorithm", "tasks", "interquartile mean", "95% interval"]]
+    overall = [["algorithm", "tasks", "mean", "interquartile mean", "95% interval"]]
     for algorithm, scores in finals.items():
-        # One seed shows no spread, and resampling it would claim certainty.
-        has_spread = all(len(seeds) > 1 for seeds in scores)
-        interval = "{:.3f} to {:.3f}".format(*bootstrap_interval(scores)) if has_spread else "needs two seeds a task"
-        overall.append([algorithm, str(len(scores)), f"{interquartile_mean(np.hstack(scores)):.3f}", interval])
-    return f"{_markdown(per_task)}\n{_markdown(overall)}"
+        means = f"{_mean_over_tasks(scores):.3f}", f"{interquartile_mean(np.hstack(scores)):.3f}"
+        interval = "{:.3f} to {:.3f}".format(*bootstrap_interval(scores)) if _has_spread(scores) else ONE_SEED
+        overall.append([algorithm, str(len(scores)), *means, interval])
+    tables = [per_task, overall, _paired_table(group(rows), *finals)] if len(finals) > 1 else [per_task, overall]
+    return "\n".join(map(_markdown, tables))
+
+
+def _paired_table(curves: Curves, first: str, *others: str) -> list[list[str]]:
+    """Compare each other algorithm's final scores with the first one's, on the tasks and seeds that both have."""
+
+    def figures(gains: list[list[float]]) -> list[str]:
+        if not gains:
+            return ["0", "", "no task and seed in common"]
+        interval = "{:+.3f} to {:+.3f}".format(*t_interval(gains)) if _has_spread(gains) else ONE_SEED
+        return [str(sum(map(len, gains))), f"{_mean_over_tasks(gains):+.3f}", interval]
+
+    table = [["task", "algorithm", "pairs", f"difference from {first}", "95% interval"]]
+    for other in others:
+        shared = []
+        for task, algorithms in curves.items():
+            base, runs = algorithms.get(first, {}), algorithms.get(other, {})
+            if gains := [runs[seed][-1].score - base[seed][-1].score for seed in runs if seed in base]:
+                table.append([task, other, *figures([gains])])
+                shared.append(gains)
+        table.append(["all shared tasks", other, *figures(shared)])
+    return table
+
+
+def _mean_over_tasks(values_by_task: Sequence[Sequence[float]]) -> float:
+    return float(np.mean([np.mean(values) for values in values_by_task]))
+
+
+def _has_spread(values_by_task: Sequence[Sequence[float]]) -> bool:
+    """One seed shows no spread, and an interval made from it would claim certainty."""
+    return all(len(values) > 1 for values in values_by_task)
 
 
 def _cost_of_goal(runs: list[list[Row]]) -> str:
