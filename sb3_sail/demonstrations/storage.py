@@ -1,6 +1,5 @@
 """The package's own file format: a compressed npz that holds no pickles."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from uuid import uuid4
 
 import numpy as np
 
+from sb3_sail.common.atomic import atomically
 from sb3_sail.demonstrations.episode import DemonstrationError, Episode, count_rows, map_arrays, take_rows
 
 VERSION_KEY = "sb3_sail_format"
@@ -21,15 +21,8 @@ def write(episodes: Sequence[Episode], path: Path) -> None:
     arrays = _pack(episodes)
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            np.savez_compressed(file, **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with atomically(path, uuid4().hex) as partial, partial.open("xb") as file:
+        np.savez_compressed(file, **arrays)
 
 
 def _pack(episodes: Sequence[Episode]) -> dict[str, Any]:

@@ -146,6 +146,17 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     assert Demonstrations.load(tmp_path / "a.npz").n_steps == 6
 
 
+def test_two_saves_to_one_path_may_overlap(tmp_path, monkeypatch):
+    def save_another_first(file, **arrays):
+        monkeypatch.undo()
+        Demonstrations.from_arrays(ROWS[:2]).save(tmp_path / "a.npz")
+        np.savez_compressed(file, **arrays)
+
+    monkeypatch.setattr(np, "savez_compressed", save_another_first)
+    Demonstrations.from_arrays(ROWS).save(tmp_path / "a.npz")
+    assert Demonstrations.load(tmp_path / "a.npz").n_steps == 6
+
+
 def test_a_newer_format_is_refused(tmp_path):
     np.savez(tmp_path / "a.npz", sb3_sail_format=2)
     with pytest.raises(DemonstrationError, match=r"version 2.*Upgrade"):
