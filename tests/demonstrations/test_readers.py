@@ -310,16 +310,28 @@ def test_minari_episodes_longer_than_an_arrow_batch(tmp_path):
     assert_episodes(Demonstrations.load(write_minari(tmp_path, episodes, data_format="arrow")), episodes)
 
 
-def test_a_replay_buffer_of_unscaled_actions():
-    def filled(space, actions):
-        buffer = ReplayBuffer(50, spaces.Box(0, 99), space, "cpu")
-        for step, action in enumerate(actions):
-            buffer.add(step, step + 1, np.array([action]), 0, 0, [{}])
-        return buffer
+def filled(space, actions):
+    buffer = ReplayBuffer(50, spaces.Box(0, 99), space, "cpu")
+    for step, action in enumerate(actions):
+        buffer.add(step, step + 1, np.array([action]), 0, 0, [{}])
+    return buffer
 
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("low", "high", "stored"),
+    [([-1e8], [1e8], [0.5]), ([-3e38], [3e38], [0.5]), ([0], [1e8], [5]), ([-1e8, -2], [1e8, 2], [5, 0.5])],
+)
+def test_a_replay_buffer_with_practically_unbounded_actions_is_refused(low, high, stored):
+    with pytest.raises(DemonstrationError, match=r"action space Box\(.*10,000,000 apart.*Demonstrations\.record"):
+        Demonstrations.load(filled(spaces.Box(np.float32(low), np.float32(high)), np.array([stored] * 3)))
+
+
+def test_a_replay_buffer_of_unscaled_actions():
     actions = np.linspace(-2, 2, 40)
-    loaded = Demonstrations.load(filled(spaces.Box(-2, 2), actions))
-    np.testing.assert_allclose(loaded[0].actions[:, 0], actions, rtol=1e-6)
+    for bound in (2, 1e8, np.inf):
+        loaded = Demonstrations.load(filled(spaces.Box(-bound, bound), actions))
+        np.testing.assert_allclose(loaded[0].actions[:, 0], actions, rtol=1e-6)
     with pytest.raises(DemonstrationError, match="never have been scaled"):
         Demonstrations.load(filled(spaces.Box(-0.5, 0.5), actions / 5))
 

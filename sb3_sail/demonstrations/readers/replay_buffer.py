@@ -30,7 +30,20 @@ def read_replay_buffer(buffer: Any) -> list[Episode]:
 
 def _in_own_units(actions: np.ndarray, space: Any) -> np.ndarray:
     """SB3's algorithms store scaled actions, but a buffer that was filled by hand may hold the environment's."""
-    if not isinstance(space, spaces.Box) or not space.is_bounded() or (np.abs(actions) > 1 + 1e-6).any():
+    from sb3_sail.common.layers import UNBOUNDED_WIDTH  # Imports torch.
+
+    if not isinstance(space, spaces.Box) or not space.is_bounded():
+        return actions
+    is_unscaled = (np.abs(actions) > 1 + 1e-6).any()
+    is_wide = space.high / 2 - space.low / 2 > UNBOUNDED_WIDTH / 2  # The whole width may overflow.
+    # ReplaySAIL still scales the narrow parts of such a space, and shifts those that do not reach from -1 to 1.
+    if is_wide.any() and not (is_unscaled and (is_wide & (space.low <= -1) & (space.high >= 1)).all()):
+        raise DemonstrationError(
+            f"its action space {space} has bounds more than {UNBOUNDED_WIDTH:,.0f} apart. SB3's algorithms scale such "
+            "actions and ReplaySAIL does not, so their units are unknown. Record the policy with "
+            "Demonstrations.record, or pass the actions in the environment's units to Demonstrations.from_arrays."
+        )
+    if is_unscaled:
         return actions
     is_narrower = (space.low > -1).any() or (space.high < 1).any()
     if is_narrower and len(actions) >= _TELLING_COUNT and ((space.low <= actions) & (actions <= space.high)).all():
