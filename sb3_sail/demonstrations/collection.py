@@ -204,6 +204,9 @@ class Demonstrations(Sequence[Episode]):
         Under ``VecNormalize``, ``VecFrameStack`` and ``VecTransposeImage`` the policy sees the wrapped observations,
         and the episodes hold the bare observations and rewards. The normaliser's statistics do not move.
 
+        A policy whose ``predict`` takes ``action_masks``, as ``MaskablePPO``'s does, gets the environment's masks.
+        If the environment has no time limit, episodes are cut at 10,000 steps, with a warning. Atari games are not.
+
         :param policy: Anything with SB3's ``predict``, or a function from one observation to one action
         :param env: An id, an environment or a ``VecEnv``. Only one that is made from an id is closed afterwards.
         :param n_episodes: How many whole episodes to record
