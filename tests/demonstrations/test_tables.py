@@ -136,6 +136,19 @@ def test_names_with_units_in_any_usual_encoding(load, encoding):
     assert contents(load(text, encoding, columns={"observations": ["Außen °C", "Preis €"]})) == EXPECTED
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("name", ["€", "Preis €", "µ", "m²", "ä", "°C"])
+def test_a_sign_in_a_short_table(load, encoding, name):
+    for names in ([name, "y"], ["y", name]):
+        assert load(",".join(names) + "\n0.5,0.25\n1,2\n", encoding, columns={"observations": names}).n_steps
+
+
+def test_the_only_sign_may_come_late(tmp_path):
+    text = "episode,obs,action,note\n" + f"a,1,1,{'x' * 2**16}\n" * 17 + "ä,2,1,\nö,3,1,\n"
+    (tmp_path / "a.csv").write_bytes(text.encode("cp1252"))
+    assert [episode.n_steps for episode in Demonstrations.load(tmp_path / "a.csv")] == [17, 1, 1]
+
+
 @pytest.mark.parametrize(
     ("text", "line"),
     [
@@ -143,6 +156,10 @@ def test_names_with_units_in_any_usual_encoding(load, encoding):
         (CLEAN + "\nGrand Total:,,,,-6.0,\n", 6),
         (CLEAN + ",Sum,6.75,3,-6.0,\n", 5),
         (CLEAN.replace("\n1,", "\n0 Total,2,3.5,1,-3,1\n1,"), 4),
+        (CLEAN + "Average of all runs,1.5,2.25,1,-2,\n", 5),
+        (CLEAN + "Totals (3 steps),4.5,6.75,3,-6.0,1\n", 5),
+        (CLEAN + "\nMean,1.5,2.25,1,-2,\nStd. dev.,1,1,1,1,\n", 6),
+        (CLEAN.replace("\n", ",\n") + ",1.5,2.25,1,-2,,Average\n", 5),
         (AS_SAVED["index column"] + "TOTAL,1,4.5,6.75,3,-6.0,1\n", 5),
         (AS_SAVED["decimal commas"] + "Summe;4,5;6,75;3;-6;\n", 5),
     ],
@@ -161,6 +178,7 @@ def test_a_total_row_in_any_language_shows_in_its_sums(load):
 
 def test_an_episode_may_be_called_mean(load):
     assert contents(load(CLEAN.replace("\n0,", "\nmean,"))) == EXPECTED
+    assert contents(load(CLEAN.replace("\n1,", "\nMax,"))) == EXPECTED
 
 
 def test_a_blank_action_beside_the_reset_shows_that_actions_come_late(load):

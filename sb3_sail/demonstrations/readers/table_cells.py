@@ -16,8 +16,12 @@ _FLAG_WORDS = {"true": 1, "false": 0, "yes": 1, "no": 0, "1": 1, "0": 0}
 _THOUSANDS = re.compile(r"\s*[-+]?[1-9]\d{0,2}((\.\d{3})+,\d*|(\.\d{3}){2,})\s*")
 # What spreadsheets and their users call a row that sums up the others, as in "Grand Total" or "Week 1 Total".
 _SUMMARY = re.compile(
-    r"\s*((.*\s|sub)?totals?|sum(me)?|average|avg|mean|mittelwert|gesamt\w*|(.*\s)?ergebnis)\W*", re.I
+    r"\s*((.*\s|sub)?totals?|sum(s|me)?|averages?|avg|means?|durchschnitt|mittelwert|gesamt\w*|(.*\s)?ergebnis)"
+    r"(\s*\(.*\)|\s(of|for|over|all)\b.*)?\W*",
+    re.I,
 )
+# These may as well be a person or a setting, so they count only in a column that also has one of those.
+_STATISTIC = re.compile(r"\s*(min(imum)?|max(imum)?|median|count|sd|std?\W*(dev)?|standard deviation)\W*", re.I)
 # Among fewer rows than this, the last may be the sum of the others by chance.
 _TELLING_COUNT = 8
 
@@ -160,16 +164,20 @@ class Cells:
 
 
 def _summary_rows(chunk: Any, episode_column: list[int]) -> list[int]:
-    """The rows with a label such as Total, in their first filled cell or in place of their episode."""
+    """The rows with a label such as Total, in their first filled cell, their episode's, or a spare column."""
     rows = []
     for at in np.flatnonzero([dtype.kind == "O" for dtype in chunk.dtypes]):
         column = chunk.iloc[:, at]
         if any(isinstance(cell, list | dict | np.ndarray) for cell in column.dropna().iloc[:1]):
             continue
-        labels = [cell for cell in column.unique() if isinstance(cell, str) and _SUMMARY.fullmatch(cell)]
+        words = [cell for cell in column.unique() if isinstance(cell, str) and cell.strip()]
+        if not (labels := list(filter(_SUMMARY.fullmatch, words))):
+            continue
+        labels += filter(_STATISTIC.fullmatch, words)
         # A label that a neighbouring row shares is a name, such as an episode's.
         alone = column.isin(labels) & column.ne(column.shift(1)).fillna(True) & column.ne(column.shift(-1)).fillna(True)
-        rows += [row for row in chunk.index[alone] if at in episode_column or chunk.loc[row].iloc[:at].isna().all()]
+        is_for_labels = at in episode_column or len(labels) == len(words)
+        rows += [row for row in chunk.index[alone] if is_for_labels or chunk.loc[row].iloc[:at].isna().all()]
     return sorted(set(rows))
 
 

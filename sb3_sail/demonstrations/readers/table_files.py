@@ -1,6 +1,7 @@
 """CSV and Parquet files, and pandas tables in memory."""
 
 import csv
+import io
 import re
 from collections.abc import Iterator
 from itertools import islice
@@ -21,7 +22,6 @@ from sb3_sail.demonstrations.vocabulary import find_keys
 # Among all encodings, a few signs such as ° could as well be Chinese.
 _ENCODINGS = ["utf_8", "cp1252", "utf_16"]
 _DELIMITERS = ",;\t|"
-_BYTES_SAMPLED = 2**20
 _LINES_SEARCHED = 50
 _ROWS_PER_CHUNK = 2**15
 _ALL_ROWS = 2**31 - 1
@@ -56,13 +56,8 @@ def read_parquet(path: Path, options: ReadOptions) -> list[Episode]:
 
 def read_csv(path: Path, options: ReadOptions) -> list[Episode]:
     options.reserve(path.stat().st_size)
-    with path.open("rb") as raw:
-        start = raw.read(_BYTES_SAMPLED).rstrip(bytes(range(128, 256)))  # Without half a character at the end.
-    # With the default threshold, a table of numbers can look too unlike prose to be text.
-    text = require("charset_normalizer", "charset-normalizer").from_bytes(start, cp_isolation=_ENCODINGS, threshold=inf)
-    if not text:
-        raise DemonstrationError("the text is not UTF-8, UTF-16 or Windows-1252. Save the file again as CSV in UTF-8.")
-    with path.open(encoding=text.best().encoding.replace("utf_8", "utf_8_sig"), errors="replace") as file:
+    # Held as UTF-8, since StringIO takes four bytes for each character.
+    with io.TextIOWrapper(io.BytesIO(_text(path).encode()), "utf-8") as file:
         header_line, delimiter, names = _find_header(file, options)
         has_commas = delimiter != "," and any("," in line and _DECIMAL_COMMA.search(line) for line in file)
         decimal = "," if has_commas else "."
@@ -70,6 +65,16 @@ def read_csv(path: Path, options: ReadOptions) -> list[Episode]:
         as_text = dict.fromkeys(find_columns(names, options.columns, warn=False).get("episode", ()), object)
         chunks = _read_chunks(file, header_line, names, sep=delimiter, decimal=decimal, dtype=as_text)
         return Cells(chunks, options.columns, header_line + 1, decimal).episodes()
+
+
+def _text(path: Path) -> str:
+    # A table is no prose. Judged as such, a short one in UTF-8 is taken for Windows-1252, so next to nothing is judged.
+    matches = require("charset_normalizer", "charset-normalizer").from_path(
+        path, steps=1, chunk_size=1, threshold=inf, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    )
+    if not matches:
+        raise DemonstrationError("the text is not UTF-8, UTF-16 or Windows-1252. Save the file again as CSV in UTF-8.")
+    return str(matches.best())
 
 
 def _read_chunks(file: TextIO, header_line: int, names: list[str], **dialect: Any) -> Iterator[Any]:
