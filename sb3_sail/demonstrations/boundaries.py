@@ -178,6 +178,14 @@ def resets_after(observations: Any, rows: np.ndarray) -> bool:
     return bool(np.median(_leaps(observations, rows)) > _FAR)
 
 
+def unmarked_resets(observations: Any) -> np.ndarray:
+    """The early rows after which the observations leap back to about where they began."""
+    rows = np.arange(min(count_rows(observations) - 1, _ROWS_COMPARED_AT_ONCE))
+    before, since = (_gaps(observations, at, at * 0).sum(axis=1) for at in (rows, rows + 1))
+    rows = rows[before > _FAR * since]
+    return rows[_leaps(observations, rows) > _FAR] if len(rows) else rows
+
+
 def _leaps(observations: Any, rows: np.ndarray) -> np.ndarray:
     return _suddenness(observations, rows, [rows + by for by in range(-4, 5) if by])
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from sb3_sail.demonstrations.boundaries import unmarked_resets
 from sb3_sail.demonstrations.episode import (
     DemonstrationError,
     Episode,
@@ -87,6 +88,16 @@ def warn_of_dummy_actions(episodes: Sequence[Episode], name: str) -> None:
         warnings.warn(
             f"{name}: the first action of every episode is zero, and no other is. If it is a dummy, and each row "
             "holds the action that led to it, load the demonstrations with shift=1.",
+            stacklevel=3,
+        )
+
+
+def warn_of_unmarked_resets(episode: Episode, name: str) -> None:
+    """A leap may also be part of the task, so it is too little to split an episode unasked."""
+    if len(rows := unmarked_resets(episode.observations)):
+        warnings.warn(
+            f"{name}: after step {rows[0]} of the first episode, the observations leap back to about where they "
+            "began, but no end is marked. If a new episode starts there, add 'terminals' or 'episode' to the source.",
             stacklevel=3,
         )
 

@@ -12,7 +12,13 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 import numpy as np
 
 from sb3_sail.demonstrations import storage
-from sb3_sail.demonstrations.checks import NO_STEPS, check_episode, make_alike, warn_of_dummy_actions
+from sb3_sail.demonstrations.checks import (
+    NO_STEPS,
+    check_episode,
+    make_alike,
+    warn_of_dummy_actions,
+    warn_of_unmarked_resets,
+)
 from sb3_sail.demonstrations.episode import DemonstrationError, Episode, by_path
 from sb3_sail.demonstrations.flattening import flatten_rows
 from sb3_sail.demonstrations.readers import list_sources, read
@@ -236,6 +242,8 @@ class Demonstrations(Sequence[Episode]):
         :param time_limit: The number of steps after which the environment resets
         """
         episodes = [piece for episode in self for piece in (cut_at(episode, time_limit) if time_limit else [episode])]
+        if self[0].unsplit:
+            warn_of_unmarked_resets(episodes[0], self._name)
         if len(episodes) == len(self):
             return self
         return self._of_checked(episodes, [f"episode {index}" for index in range(len(episodes))], self._name)

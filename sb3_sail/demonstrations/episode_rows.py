@@ -1,5 +1,6 @@
 """Arrays that say outright what their episodes are: by a row for each, or by a list of their ends or lengths."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
@@ -58,7 +59,7 @@ def holds_episodes(arrays: Mapping[str, Any]) -> bool:
         return False
     if any(matches and shape[1] > 1 for matches, shape in zip(matching[1:], shapes, strict=True)):
         return True
-    if actions and seen[:2] in (shape_of(arrays.get(role)) for role in ("mask", "is_pad")):
+    if actions and seen[1] > 1 and seen[:2] in (shape_of(arrays.get(role)) for role in ("mask", "is_pad")):
         return True
     if _is_ragged(observations) or (shape_of(arrays.get("lengths")) == seen[:1] and np.max(arrays["lengths"]) > 1):
         return True
@@ -87,15 +88,17 @@ def is_time_major(observations: Any) -> bool:
     columns = [array.reshape(*array.shape[:2], -1) for array in arrays]
     sample = np.nan_to_num(np.dstack([part[..., :: 1 + part.shape[2] // _SAMPLED] for part in columns]).astype(float))
 
-    def roughness(axis: int) -> float:
+    def roughness(axis: int) -> np.ndarray:
         """Von Neumann's ratio: about 1 for any values in a random order, and near 0 along a smooth path."""
         if not (moves := np.ptp(sample, axis=axis).any(axis=0)).any():
-            return np.nan
+            return np.array(np.nan)
         gaps = np.square(np.diff(sample[..., moves], axis=axis)).mean(axis=(0, 1))
-        return float(np.mean(gaps / sample[..., moves].var(axis=axis, ddof=1).mean(axis=0)) / 2)
+        ratios = gaps / sample[..., moves].var(axis=axis, ddof=1).mean(axis=0) / 2
+        # The smoothest columns count apart, since speeds that swing at every step would hide smooth positions.
+        return np.array([ratios.mean(), np.quantile(ratios, 0.25)])
 
     along, across = roughness(0), roughness(1)
-    return across > _ROUGH and along < _ROUGH * min(across, 1)
+    return bool(((across > _ROUGH) & (along < _ROUGH * np.minimum(across, 1))).any())
 
 
 def _rows(data: dict[str, Any], hints: dict[str, Any], lengths: np.ndarray | None) -> Iterator[Part]:
@@ -114,7 +117,7 @@ def _rows(data: dict[str, Any], hints: dict[str, Any], lengths: np.ndarray | Non
         if shape_of(values)[:1] != (n_episodes,):
             raise DemonstrationError(f"there are {n_episodes} episodes, but the {role} have shape {shape_of(values)}.")
     hints = {role: values for role, values in hints.items() if shape_of(values)[:1] == (n_episodes,)}
-    mask = _mask(hints, shape_of(data["observations"])[1]) if is_block and lengths is None else None
+    mask = _mask(hints, data["observations"]) if is_block and lengths is None else None
     for index in range(n_episodes):
         row = take_rows(data, index)
         n_stored = min(shape_of(values)[0] for role, values in row.items() if role not in FLAGS)
@@ -144,11 +147,20 @@ def _swapped(array: np.ndarray) -> np.ndarray:
     return array.swapaxes(0, 1) if array.ndim > 1 else array
 
 
-def _mask(hints: dict[str, Any], width: int) -> np.ndarray | None:
+def _mask(hints: dict[str, Any], observations: Any) -> np.ndarray | None:
     """True at the real steps of each episode."""
+    width = shape_of(observations)[1]
     for role, real in (("mask", 1), ("is_pad", 0)):
         if shape_of(hints.get(role))[1:] in ((width,), (width - 1,), (width, 1), (width - 1, 1)):
             mask = np.reshape(hints[role], (len(hints[role]), -1)) == real
+            # Libraries disagree on which way round a padding mask goes, but padding is the part that never changes.
+            moves = np.array([_moves(take_rows(observations, index)) for index in range(min(len(mask), _SAMPLED))])
+            # Where there is one more observation than the mask has steps, the last one lies among the padding.
+            in_real, in_padding = (
+                (moves[:, : side.shape[1] - 1] & side[:, 1:] & side[:, :-1]).sum(axis=1).max() > width - side.shape[1]
+                for side in (mask[:_SAMPLED], ~mask[:_SAMPLED])
+            )
+            mask = ~mask if in_padding and not in_real else mask
             # Some code calls "not done" a mask, and that is off at the last step alone.
             return None if mask[:, :-1].all() or not mask.any() else mask
     return None
@@ -165,9 +177,18 @@ def _unpadded_length(row: dict[str, Any], n_stored: int, may_go_on: bool) -> int
         length = max(n_seen - (len(seen[0]) - n_stored), n_logged)
         # A lone discrete observation is often zero in earnest.
         is_telling = seen[0].dtype.kind == "f" or sum(array[0].size for array in seen) > 2
-        return length if is_telling and 0 < length < n_stored else None
+        if is_telling and 0 < length < n_stored:
+            return length
+        if is_telling and n_stored >= _FEWEST_STEPS and not _moves(row["observations"], slice(-3, None)).any():
+            warnings.warn(
+                "An episode ends in observations that do not change. If they are padding, add the key 'lengths'.",
+                stacklevel=1,
+            )
+        return None
     length = int(flagged.argmax()) + 1
     if n_logged <= length and n_seen <= length + 1:
+        return length
+    if flagged[length:].all() and not _moves(row["observations"], slice(length + len(seen[0]) - n_stored, None)).any():
         return length
     if not (may_go_on or flagged[-1] or (flagged[1:] & flagged[:-1]).any()):
         raise DemonstrationError(
@@ -175,6 +196,12 @@ def _unpadded_length(row: dict[str, Any], n_stored: int, may_go_on: bool) -> int
             "If it is padded, add 'lengths'. If it holds several episodes, give one row per step."
         )
     return None
+
+
+def _moves(observations: Any, rows: slice = slice(None)) -> np.ndarray:
+    """Whether each of those rows of an episode, from the second on, differs from the one before."""
+    arrays = [np.nan_to_num(array[rows]) for _, array in named_arrays(as_observations(observations))]
+    return np.any([(array[1:] != array[:-1]).any(axis=tuple(range(1, array.ndim))) for array in arrays], axis=0)
 
 
 def _n_filled(array: np.ndarray) -> int:

@@ -108,6 +108,20 @@ def test_either_axis_may_count_the_steps(env_id, shape, has_last):
     assert "axes were read as (steps, episodes" in loaded.inferred[0]
 
 
+def test_speeds_that_swing_do_not_hide_which_axis_is_time():
+    def balanced(seed):
+        seen = [env.reset(seed=seed)[0]]
+        for _ in range(15):
+            seen.append(env.step(int(seen[-1][2] + 0.5 * seen[-1][3] > 0))[0])
+        return seen
+
+    env = gym.make("CartPole-v1")
+    seen = np.array([balanced(seed) for seed in range(20)])
+    for axes in (seen, seen.swapaxes(0, 1)):
+        loaded = Demonstrations.load({"obs": axes, "actions": np.ones(axes.shape[:2])})
+        np.testing.assert_array_equal([episode.observations for episode in loaded], seen)
+
+
 def test_each_environment_of_a_rollout_is_split_at_its_flags(episodes):
     parts = [{"obs": e.observations[:-1], "actions": e.actions, "dones": last(e)} for e in episodes]
     orders = [[0, 1, 2, 3], [3, 2, 1, 0], [1, 3, 0, 2]]
@@ -136,6 +150,40 @@ def test_padding_is_dropped(episodes, name, fill, left, time_major):
     assert "episodes 0 to 3: rows of padding were dropped" in loaded.inferred[-1]
 
 
+def stacked(arrays, n_rows, mode):
+    return np.array([np.pad(rows, [(0, n_rows - len(rows))] + [(0, 0)] * (rows.ndim - 1), mode) for rows in arrays])
+
+
+@pytest.mark.parametrize("has_last", [False, True])
+@pytest.mark.parametrize(("name", "mode"), [("pad_mask", "constant"), ("pad_mask", "edge"), ("dones", "edge")])
+def test_padding_shows_in_a_mask_of_either_sense_or_a_flag_that_stays_on(episodes, name, mode, has_last):
+    arrays = {"obs": stacked([e.observations[: e.n_steps + has_last] for e in episodes], 24 + has_last, mode)}
+    arrays["actions"] = stacked([e.actions for e in episodes], 24, mode)
+    left = np.array([e.n_steps - np.arange(24) for e in episodes])
+    for marks in [left <= 1] if name == "dones" else [left > 0, left <= 0]:
+        assert [episode.n_steps for episode in Demonstrations.load(arrays | {name: marks})] == [20, 24, 21, 22]
+
+
+def test_repeated_rows_that_nothing_marks_give_a_warning(episodes):
+    seen, actions = zip(*((e.observations[:-1], e.actions) for e in episodes), strict=True)
+    with pytest.warns(UserWarning, match="If they are padding, add the key 'lengths'"):
+        Demonstrations.load({"obs": stacked(seen, 24, "edge"), "actions": stacked(actions, 24, "edge")})
+
+
+def test_episodes_that_end_early_without_a_mark_give_a_warning():
+    env, seen = gym.make("MountainCar-v0"), []
+    for seed in range(3):
+        observation, done = env.reset(seed=seed)[0], False
+        while not done:
+            seen.append(observation)
+            observation, _, done, *_ = env.step(2 * int(observation[1] >= 0))
+    first = next(step for step in count(1) if seen[step][1] == 0)
+    arrays = {"expert_observations": np.array(seen), "expert_actions": np.ones(len(seen))}
+    with pytest.warns(UserWarning, match=f"after step {first - 1} .* no end is marked"):
+        Demonstrations.load(arrays).split_at(200)
+    assert len(Demonstrations.load({key: rows[: first + 50] for key, rows in arrays.items()}).split_at(first)) == 2
+
+
 def steps_of(episode):
     names = ("state", "action", "reward", "next_state", "done")
     seen, done = episode.observations, last(episode) & episode.terminated
@@ -151,6 +199,7 @@ NESTINGS = {
     "numbered episodes": lambda lists: {f"run{n}": by_key(steps) for n, steps in zip(count(8), lists)},
     "a wrapper": lambda lists: {"task": "swing", "episodes": [{"steps": steps} for steps in lists]},
     "no scalars": lambda lists: [{k: np.ravel(step[k]) for k in step if k != "reward"} for s in lists for step in s],
+    "batches of one": lambda lists: [{k: [step[k]] for k in step} | {"masks": [1.0]} for s in lists for step in s],
     "plain lists": lambda lists: [{k: np.array(step[k]).tolist() for k in step} for s in lists for step in s],
 }
 
@@ -159,7 +208,7 @@ NESTINGS = {
 def test_lists_and_dicts_nest_in_any_way(episodes, nesting):
     loaded = Demonstrations.load(NESTINGS[nesting]([steps_of(episode) for episode in episodes]))
     for found, episode in zip(loaded, episodes, strict=True):
-        np.testing.assert_array_equal(found.observations, episode.observations)
+        np.testing.assert_array_equal(found.observations.squeeze(), episode.observations)
         np.testing.assert_array_equal(found.actions.ravel(), episode.actions.ravel())
         assert found.terminated == episode.terminated
 
