@@ -1,10 +1,10 @@
-"""The contract with SB3 that ``SAIL`` and ``ReplaySAIL`` share: arguments, setting up, cloning and saving."""
+"""The shell that ``SAIL`` and ``ReplaySAIL`` share: it sets up, clones, acts, and hands the user a policy."""
 
-import inspect
-import math
 import random
 import warnings
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
@@ -15,60 +15,36 @@ from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule
 from stable_baselines3.common.utils import FloatSchedule, update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv
-from torch import Tensor, nn
 
-from sb3_sail.common.arguments import require_count, require_range, require_spaces
-from sb3_sail.common.migration import (
-    FORMAT_VERSION,
-    NUMPY_SCALARS,
-    upgrade_parameters,
-    upgrade_settings,
-    without_numpy_scalars,
-)
+from sb3_sail.common.arguments import require_count, require_flag, require_range, require_spaces
+from sb3_sail.common.clock import Clock
+from sb3_sail.common.migration import FORMAT_VERSION, upgrade_settings
 from sb3_sail.common.observations import require_finite
 from sb3_sail.common.randomness import RandomStream
 from sb3_sail.common.schedules import Decay
 from sb3_sail.common.soap import Soap
+from sb3_sail.common.steps import Step, true_outcome
 from sb3_sail.defaults import Row, completed
 from sb3_sail.demonstrations import Demonstrations
 from sb3_sail.envs.vector import as_sb3_env
+from sb3_sail.evidence import Evidence
 from sb3_sail.imitation.action_term import ActionTerm, as_drawn
 from sb3_sail.imitation.cloning import clone
-from sb3_sail.imitation.keeper import Keeper
+from sb3_sail.imitation.comparison import MAP_ARGUMENTS, Comparison
+from sb3_sail.imitation.distance import EpisodeMeasure
+from sb3_sail.imitation.guard import Guard
+from sb3_sail.imitation.input_map import InputMap
 from sb3_sail.imitation.policy_loss import PolicyLoss
 from sb3_sail.imitation.ratio import EncodedStates
-from sb3_sail.imitation.reference import VIEW_ARGUMENTS, Reference
-from sb3_sail.imitation.trials import Trials
-from sb3_sail.policies import (
-    SailCnnPolicy,
-    SailMultiInputPolicy,
-    SailPolicy,
-    actor_parameters,
-    has_fixed_features,
-    is_small,
-)
+from sb3_sail.imitation.versions import Versions
+from sb3_sail.policies import SailCnnPolicy, SailMultiInputPolicy, SailPolicy, has_fixed_features, is_small
+from sb3_sail.storing import StoredAlgorithm
 
-SelfAlgorithm = TypeVar("SelfAlgorithm", bound="ImitationAlgorithm")
-
-# The arguments that can change the shapes of the stored networks.
-SHAPING_ARGUMENTS = ("head_kwargs", "ratio_kwargs", "ratio_input", "freeze_convolutions", "use_sde")
-# More environments than this add data to draw from, but no updates, and do not hasten the default schedules.
-MAX_COUNTED_ENVS = 512
+STILL_THE_CLONE = "The policy is still the one from before learning"
+MIN_NOISE_SCALE = 1e-3  # A schedule may fall to 0, at which no action has a likelihood.
 
 
-class History(nn.Module):
-    """What has been done to the policy's weights. As a module, it goes wherever ``set_parameters`` takes them."""
-
-    started: Tensor
-    noise_scale: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.register_buffer("started", th.tensor(False))
-        self.register_buffer("noise_scale", th.tensor(1.0))
-
-
-class ImitationAlgorithm(BaseAlgorithm):
+class ImitationAlgorithm(StoredAlgorithm):
     """Goes before ``OnPolicyAlgorithm`` or ``OffPolicyAlgorithm`` among a class's bases.
 
     A constructor calls ``_take_arguments``, which makes an attribute of each argument in the table of defaults.
@@ -82,7 +58,6 @@ class ImitationAlgorithm(BaseAlgorithm):
     }
     action_space_types: ClassVar[tuple[type[spaces.Space], ...]]
     bounds_coef: ClassVar[float] = 1.0
-    judged_share: ClassVar[float] = 0.15
     ratio_input = "features"
 
     policy: ActorCriticPolicy
@@ -98,6 +73,7 @@ class ImitationAlgorithm(BaseAlgorithm):
     noise_scale: float | Schedule
     average_last: float
     keep_best: bool
+    check_fit: bool
     ratio_kwargs: dict[str, Any]
 
     def _take_arguments(self, defaults: Row, given: Row) -> None:
@@ -115,7 +91,7 @@ class ImitationAlgorithm(BaseAlgorithm):
     def _change_arguments(self, changes: Row) -> None:
         """Apply the arguments that were given to ``load``."""
         for name, value in (changes.get("ratio_kwargs") or {}).items():
-            if self.num_timesteps and name in VIEW_ARGUMENTS and value != self.ratio_kwargs.get(name):
+            if self.num_timesteps and name in MAP_ARGUMENTS and value != self.ratio_kwargs.get(name):
                 raise ValueError(f"`ratio_kwargs` cannot change {name!r} on loading: the model has learned with it.")
         # The stored ones include defaults.
         if any(self.policy_kwargs.get(key) != value for key, value in (changes.pop("policy_kwargs", {}) or {}).items()):
@@ -133,8 +109,8 @@ class ImitationAlgorithm(BaseAlgorithm):
         require_range("average_last", self.average_last, 0, 1)
         require_count("pretrain_steps", self.pretrain_steps, 0)
         require_count("batch_size", self.batch_size)
-        if self.keep_best not in (True, False):
-            raise ValueError(f"`keep_best` must be True or False, not {self.keep_best!r}.")
+        require_flag("keep_best", self.keep_best)
+        require_flag("check_fit", self.check_fit)
         if self.max_grad_norm != np.inf:
             require_range("max_grad_norm", self.max_grad_norm, 0, exclusive=True)
         if not callable(self.learning_rate):
@@ -161,15 +137,14 @@ class ImitationAlgorithm(BaseAlgorithm):
             self.device = th.device("cpu")
         self._setup_policy()
         # Logits must grow large before a policy commits, and Adam gets them there sooner.
-        has_own_optimizer = self.policy_kwargs.keys() & {"optimizer_class", "optimizer_kwargs"}
-        if isinstance(self.action_space, spaces.Box) and not has_own_optimizer:
-            self.policy.optimizer = Soap(self.policy.parameters(), self.lr_schedule(1))
-        self._actor = actor_parameters(self.policy)
-        self.reference = Reference(self.policy, self.ratio_input, self.ratio_kwargs, self.gamma < 1)
-        self.history = History()
-        self.keeper = Keeper([*self._actor.values(), *self.policy.buffers()])
-        self._trials = Trials(self.keeper, self.reference, self.n_envs, self._pace, self.judged_share, self._end_round)
-        self._show_demonstrations()
+        if isinstance(self.action_space, spaces.Box) and "optimizer_class" not in self.policy_kwargs:
+            settings = self.policy_kwargs.get("optimizer_kwargs") or {}
+            self.policy.optimizer = Soap(self.policy.parameters(), self.lr_schedule(1), **settings)
+        self.versions, self.clock = Versions(self.policy), Clock(self.n_envs)
+        self.comparison = Comparison(self.learner, self.ratio_input, self.ratio_kwargs, self.gamma < 1)
+        self.evidence, self.guard = Evidence(self.comparison, self.clock), Guard(self.versions, self.clock)
+        self._begins = np.zeros(self.n_envs, dtype=bool)  # Which environments are at an episode's start.
+        self._fit_demonstrations()
 
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
@@ -179,11 +154,11 @@ class ImitationAlgorithm(BaseAlgorithm):
         """Build the policy and the buffer."""
         super()._setup_model()  # type: ignore[safe-super]
 
-    def _show_demonstrations(self) -> None:
+    def _fit_demonstrations(self) -> None:
         if self.demonstrations is not None:
             self.demonstrations = Demonstrations.load(self.demonstrations)
             self._needs_demonstrations = True
-        self.reference.show(self.demonstrations, self.env)
+        self.comparison.use(self.demonstrations, self.env)
 
     def set_random_seed(self, seed: int | None = None) -> None:
         if seed is not None and self.device.type == "cpu":
@@ -198,20 +173,41 @@ class ImitationAlgorithm(BaseAlgorithm):
         self._stream: RandomStream | None = None
 
     @property
-    def _random_stream(self) -> RandomStream:
-        # A loaded model's age goes into the seed, or each round of loading and learning would draw the same noise.
-        self._stream = self._stream or RandomStream(hash((self._stream_seed, self.keeper.steps)) % 2**62, self.device)
-        return self._stream
-
-    @property
-    def _pace(self) -> float:
-        """What each environment step counts for."""
-        return min(1.0, MAX_COUNTED_ENVS / self.n_envs)
+    def learner(self) -> ActorCriticPolicy:
+        """The copy of the policy that explores and is updated."""
+        return self.versions.learner
 
     @property
     def kept_at(self) -> int:
         """The steps that the model had taken in all when its present policy was made. It is 0 for the clone."""
-        return self.keeper.kept_at
+        return self.versions.averaged_at if self.versions.gives_average else self.versions.cloned_at
+
+    @property
+    def input_map(self) -> InputMap:
+        """How cloning and the ratio model see the inputs. Print it after ``learn``."""
+        return self.comparison.encoder.input_map
+
+    @property
+    def inferred(self) -> tuple[str, ...]:
+        """Sentences that say what was concluded about the demonstrations, and not marked in them."""
+        demonstrations = self.comparison.demonstrations
+        boundaries = () if demonstrations is None else demonstrations.source.inferred
+        return (*boundaries, *self.evidence.describe(), *self.input_map.describe())
+
+    @contextmanager
+    def _learning(self) -> Iterator[None]:
+        """Surrounds a call of ``learn``."""
+        # A loaded model's age goes into the seed, or each round of loading and learning would draw the same noise.
+        self._stream = self._stream or RandomStream(hash((self._stream_seed, self.clock.steps)) % 2**62, self.device)
+        steps_before = self.clock.steps
+        with self._stream.active(), self.versions.optimizing_learner():
+            yield
+        if self.clock.steps > steps_before and self.guard.is_on and not self.versions.gives_average:
+            warnings.warn(
+                f"{STILL_THE_CLONE}, since {self.guard.reason}. "
+                "Learn for longer, or pass keep_best=False for the latest weights.",
+                stacklevel=4,
+            )
 
     def _setup_learn(
         self,
@@ -221,32 +217,52 @@ class ImitationAlgorithm(BaseAlgorithm):
         tb_log_name: str = "run",
         progress_bar: bool = False,
     ) -> tuple[int, BaseCallback]:
-        env = self._require_ready()
-        self._show_demonstrations()
-        self.reference.shows_progress = progress_bar
-        clones = not self.history.started and self.pretrain_steps > 0
-        has_new_weights = clones or not self.keeper.kept.are_installed()  # A user may set them between calls.
-        if has_new_weights:
-            self.reference.forget()
+        self._require_ready()
+        self._fit_demonstrations()
+        self.comparison.shows_progress = progress_bar
+        if not (
+            self.clock.steps or self.num_timesteps
+        ):  # Nothing has learned from it yet, and the demonstrations may be others by now.
+            self.comparison.encoder.fitted.fill_(False)
+        clones = self._take_users_weights() and self.pretrain_steps > 0
         if clones:
             self._fit_scaling()  # Before the reset, whose observations a VecNormalize must already scale rightly.
         resets, was_stopped = reset_num_timesteps or self._last_obs is None, self.num_timesteps < self._total_timesteps
         setup = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar)
         if clones:
             self._clone(progress_bar)
+        self.versions.has_started = True
         self._action_term = self._make_action_term(self._caches_first_stage)
-        self.history.started.fill_(True)
-        if has_new_weights:
-            self._start_from_policy()
         # A VecNormalize that was not fitted to the demonstrations must see a rollout first.
-        if total_timesteps > 0 and (self.pretrain_steps or self._vec_normalize_env is None):
-            self.reference.fit_encoder(self.policy)
-        self._trials.prepare(env, total_timesteps, resets, is_on=self.keep_best, with_reward=self.reward_coef > 0)
-        if was_stopped:  # Its last step went unseen.
-            self._trials.abandon()
+        is_wanted = total_timesteps > 0 or self.comparison.encoder.extractor is None
+        if is_wanted and (self.pretrain_steps or self._vec_normalize_env is None):
+            self.comparison.fit_encoder()
+        if self.evidence.prepare(self.check_fit):
+            self.guard.forget()
+        if resets:
+            self._begins = np.ones(self.n_envs, dtype=bool)
+        if resets or was_stopped:  # A stopped call's last step went unseen.
+            self.guard.interrupt(resets)
+        is_guarded = self.keep_best and self.versions.has_clone and self.comparison.demonstrations is not None
+        self.guard.prepare(EpisodeMeasure(self.comparison, self.clock, self.reward_coef > 0) if is_guarded else None)
         return setup
 
-    def _require_ready(self) -> VecEnv:
+    def _take_users_weights(self) -> bool:
+        """Start from the policy's weights if the user has set them, and return whether it is yet to be cloned."""
+        versions = self.versions
+        is_handed = versions.was_handed_weights
+        if versions.take_edits() or is_handed:
+            versions.has_clone |= is_handed or versions.has_started
+            versions.restart_from("policy")
+            self.comparison.forget()
+            self.guard.forget()
+        return not (versions.has_started or versions.has_clone)
+
+    def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
+        super().set_env(env, force_reset)
+        self.guard.forget()
+
+    def _require_ready(self) -> None:
         name = type(self).__name__
         if self.env is None:
             raise ValueError(f"Learning needs an environment: call `set_env`, or `{name}.load(path, env)`.")
@@ -255,34 +271,33 @@ class ImitationAlgorithm(BaseAlgorithm):
                 "This model learns from demonstrations, which are not saved with it. "
                 f"To go on learning, pass them again: `{name}.load(path, env, demonstrations=...)`."
             )
-        if not set(self._actor.values()) <= set(self.policy.parameters()):
+        if not self.versions.belong_to(self.policy):
             raise ValueError(
                 "The policy, or a layer of it, was replaced. Choose the network with `policy_kwargs`, and hand "
                 "weights over with `model.policy.load_state_dict(other.state_dict())`."
             )
-        return self.env
-
-    def _clone(self, progress_bar: bool) -> None:
-        if action_term := self._make_action_term(cached=has_fixed_features(self.policy)):
-            loss = self._policy_loss(action_term)
-            error = clone(loss, self.reference, self.pretrain_steps, self.sparsity, progress_bar)
-            self.logger.record("sail/action_loss", error)
-            self.logger.dump(self.num_timesteps)
-
-    def _start_from_policy(self) -> None:
-        if self.keeper.steps and not self.kept_at:
-            self.history.noise_scale.fill_(1.0)  # Only the learner's noise was ever scaled.
-        self.keeper.follow_policy()
 
     def _fit_scaling(self) -> None:
-        if (shown := self.reference.demonstrations) is None:
+        if (demonstrations := self.comparison.demonstrations) is None:
             return
-        shown.fit_normalizers()
-        policy = getattr(self.policy, "_orig_mod", self.policy)  # Under `torch.compile`.
-        if isinstance(policy, SailPolicy):
-            policy.fit_inputs(self.reference.observations()[0])
-            if shown.actions is not None:
-                policy.fit_actions(as_drawn(shown.actions, policy))
+        demonstrations.fit_normalizers()
+        if isinstance(self.learner, SailPolicy):
+            self.learner.fit_inputs(self.comparison.observations()[0])
+            if demonstrations.actions is not None:
+                self.learner.fit_actions(as_drawn(demonstrations.actions, self.learner))
+        self.comparison.forget()
+
+    def _clone(self, progress_bar: bool) -> None:
+        if action_term := self._make_action_term(cached=has_fixed_features(self.learner)):
+            if self.comparison.encoder.extractor is None:  # Features are fixed only once they have been cloned.
+                self.comparison.fit_encoder()
+            error = clone(
+                self._policy_loss(action_term), self.comparison, self.pretrain_steps, self.sparsity, progress_bar
+            )
+            self.logger.record("sail/action_loss", error)
+            self.logger.dump(self.num_timesteps)
+        self.versions.restart_from("learner")
+        self.versions.has_clone = action_term is not None
 
     @property
     def _caches_first_stage(self) -> bool:
@@ -290,15 +305,15 @@ class ImitationAlgorithm(BaseAlgorithm):
         return False
 
     def _make_action_term(self, cached: bool) -> ActionTerm | None:
-        shown = self.reference.demonstrations
-        if shown is None or shown.actions is None:
+        demonstrations = self.comparison.demonstrations
+        if demonstrations is None or demonstrations.actions is None:
             return None
-        return ActionTerm(self.policy, shown, self.reference.first_stages if cached else None)
+        return ActionTerm(self.learner, demonstrations, self.comparison.first_stages if cached else None)
 
     def _policy_loss(self, action_term: ActionTerm | None = None) -> PolicyLoss:
         return PolicyLoss(
-            self.policy,
-            self._actor,
+            self.learner,
+            self.versions.actor,
             action_term or self._action_term,
             action_coef=self.action_coef,
             ent_coef=self.ent_coef,
@@ -317,7 +332,7 @@ class ImitationAlgorithm(BaseAlgorithm):
         """Return a schedule's present value. SB3's follow this call's progress, and the defaults the model's age."""
         while isinstance(schedule, FloatSchedule):
             schedule = schedule.value_schedule
-        time = self.keeper.age if isinstance(schedule, Decay) else max(self._current_progress_remaining, 0.0)
+        time = self.clock.age if isinstance(schedule, Decay) else max(self._current_progress_remaining, 0.0)
         return FloatSchedule(schedule)(time)
 
     def _update_learning_rate(self, optimizers: Any) -> None:
@@ -326,37 +341,34 @@ class ImitationAlgorithm(BaseAlgorithm):
 
     def _scale_noise(self) -> None:
         """Follow ``noise_scale``, on top of what the noise has learned. A learning rate of 0 freezes the policy."""
-        if not hasattr(self.policy, "log_std") or self._scheduled(self.lr_schedule) == 0:
-            return
-        scale = self._scheduled(self.noise_scale)
-        require_range("noise_scale", scale, 0, exclusive=True)
-        self.policy.log_std.data += math.log(scale / float(self.history.noise_scale))
-        self.history.noise_scale.fill_(scale)
+        if hasattr(self.learner, "log_std") and self._scheduled(self.lr_schedule) != 0:
+            require_range("noise_scale", scale := self._scheduled(self.noise_scale), 0)
+            self.versions.scale_noise(max(scale, MIN_NOISE_SCALE))
 
-    def _reset_noise(self, n_envs: int) -> None:
-        with self.keeper.learner.worn():
-            self.policy.reset_noise(n_envs)
+    def _observe(self, actions: np.ndarray, new_obs: Any, rewards: np.ndarray, dones: np.ndarray, infos: Any) -> Step:
+        """Call after each step of the environments, while ``_last_obs`` still holds where it began."""
+        after, terminal = true_outcome(new_obs, dones, infos)
+        require_finite(after, "observation", self.num_timesteps)
+        if not self.reward_coef:
+            rewards = np.zeros(self.n_envs)
+        elif self._vec_normalize_env is not None:  # Its scale of rewards drifts, and episodes must be comparable.
+            rewards = self._vec_normalize_env.get_original_reward()
+        require_finite(rewards, "reward", self.num_timesteps)
+        step = Step(self._last_obs, actions, after, rewards, self._begins, dones, terminal)
+        self._begins = dones.copy()
+        self.clock.tick()
+        self.guard.observe(step)
+        self.evidence.observe(step)
+        return step
 
-    def _observe(self, new_obs: Any, rewards: np.ndarray, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
-        """Call after each step of the environments."""
-        if self.reward_coef:
-            require_finite(rewards, "reward", self.num_timesteps)
-        self.keeper.steps += self.n_envs
-        self.keeper.age += self.n_envs * self._pace
-        normalizer = self._vec_normalize_env  # Its scale of rewards drifts, and rounds must be comparable.
-        rewards = rewards if normalizer is None else normalizer.get_original_reward()
-        self._trials.observe(new_obs, rewards if self.reward_coef else np.zeros(self.n_envs), dones, infos)
-
-    def _end_round(self) -> None:
-        self.keeper.decide(self.state_coef if self.reward_coef else 1.0, self.reward_coef, self.logger)
-        if self._vec_normalize_env is not None:
-            self._trials.distance.refresh()
-
-    def _average_weights(self) -> None:
-        """Call after each update of the learner."""
-        self.keeper.update_average(self.average_last)
-        if not self.keep_best:
-            self.keeper.keep(self.keeper.average, self.keeper.steps)
+    @contextmanager
+    def _updating(self) -> Iterator[None]:
+        """Surrounds an update of the learner, after which the user's policy follows."""
+        self.versions.take_edits()
+        yield
+        self.versions.update_average(self.clock.steps, self.average_last)
+        self.versions.give(average=self.guard.verdict(self.logger, rescaled=self._vec_normalize_env is not None))
+        self.logger.record("sail/kept_at", self.kept_at)
 
     def _update_info_buffer(self, infos: list[dict[str, Any]], dones: np.ndarray | None = None) -> None:
         # SB3 knows only the first of the two usual names.
@@ -372,55 +384,20 @@ class ImitationAlgorithm(BaseAlgorithm):
         :param observations: One or many, as ``predict`` takes them.
         :return: One value an observation.
         """
-        if not (self.reference.encoder.fitted and self.reference.ratio_model.optimizer.state):
+        if not (self.comparison.encoder.fitted and self.comparison.ratio_model.optimizer.state):
             raise ValueError("The ratio is not known until the model has learned from a rollout, with demonstrations.")
-        encoded = self.reference.encoder(self.policy.obs_to_tensor(observations)[0])
+        encoded = self.comparison.encoder(self.policy.obs_to_tensor(observations)[0])
         states = EncodedStates(encoded, encoded.new_zeros(len(encoded), dtype=th.bool))
-        return self.reference.ratio_model(states).cpu().numpy()
-
-    @classmethod
-    def load(
-        cls: type[SelfAlgorithm],
-        path: Any,
-        env: GymEnv | None = None,
-        device: th.device | str = "auto",
-        custom_objects: dict[str, Any] | None = None,
-        print_system_info: bool = False,
-        force_reset: bool = True,
-        **kwargs: Any,
-    ) -> SelfAlgorithm:
-        """Load a model, as in SB3. Each further argument is one of the constructor's, and is applied or refused."""
-        if unknown := kwargs.keys() - (inspect.signature(cls).parameters.keys() - {"policy", "_init_setup_model"}):
-            raise ValueError(
-                f"`{cls.__name__}.load` cannot apply {', '.join(f'`{name}`' for name in sorted(unknown))}."
-            )
-        arguments = (path, env, device, custom_objects, print_system_info, force_reset)
-        try:
-            with th.serialization.safe_globals(NUMPY_SCALARS):
-                return super().load(*arguments, _changes=dict(kwargs))
-        except RuntimeError as error:
-            if "state_dict" in str(error) and (names := [f"`{name}`" for name in kwargs if name in SHAPING_ARGUMENTS]):
-                raise ValueError(f"The stored weights do not fit the new {' or '.join(names)}.") from error
-            raise
-
-    def get_parameters(self) -> dict[str, dict]:
-        return without_numpy_scalars(super().get_parameters())
+        return self.comparison.ratio_model(states).cpu().numpy()
 
     def set_parameters(self, load_path_or_dict: Any, exact_match: bool = True, device: Any = "auto") -> None:
-        parameters = upgrade_parameters(load_path_or_dict, device, self.get_parameters())
-        if "policy" in parameters and not exact_match and self.history.started:
-            # Else its whole weights without their scaling would pass for those of one of SB3's policies.
-            parameters["policy"] = self.get_parameters()["policy"] | parameters["policy"]
-        if "policy" in parameters and hasattr(self.policy, "_orig_mod"):
-            parameters["policy"] = {f"_orig_mod.{name}": value for name, value in parameters["policy"].items()}
-        super().set_parameters(parameters, exact_match, device)
-        self.reference.forget()
-        self._trials.abandon()
+        super().set_parameters(load_path_or_dict, exact_match, device)
+        self.comparison.forget()
 
     def _excluded_save_params(self) -> list[str]:
-        rebuilt = ["_actor", "_action_term", "_stream", "_stream_seed", "_trials", "_chooses_device"]
+        rebuilt = ["_action_term", "_begins", "_stream", "_stream_seed", "_chooses_device"]
         return [*super()._excluded_save_params(), "demonstrations", *rebuilt]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        reference = [f"reference.{name}" for name in Reference.saved]
-        return ["policy", "policy.optimizer", "history", "keeper", *reference], []
+        comparison = [f"comparison.{name}" for name in Comparison.saved]
+        return ["policy", "policy.optimizer", "versions", "clock", "guard", "evidence", *comparison], []

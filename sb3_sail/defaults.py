@@ -1,9 +1,11 @@
 """The algorithms' defaults. Every key is a public argument, and the manual's tables are checked against it."""
 
+from copy import deepcopy
 from typing import Any
 
 from torch import nn
 
+from sb3_sail.common.nested import merge
 from sb3_sail.common.schedules import Decay
 
 Row = dict[str, Any]
@@ -30,9 +32,9 @@ DEFAULTS: dict[str, dict[str, Row]] = {
             "noise_scale": 1.0,
             "average_last": 0.25,
             "keep_best": True,
+            "check_fit": True,
             # Least squares could overturn a nearly certain discrete choice in one batch, without trying the others.
             "surrogate": "clipped",
-            "anchor_decay": 0.0,
             "random_steps": 0,
             "ratio_kwargs": {
                 "gradient_penalty": 0.03,
@@ -74,21 +76,12 @@ DEFAULTS: dict[str, dict[str, Row]] = {
             "ratio_kwargs": {"gradient_penalty": 0.5, "ending_cost": 0.0},
             "policy_kwargs": {"activation_fn": nn.Tanh},
         },
-        "fixed features": {
-            "learning_rate": Decay(5e-4, half_life=250_000),
-            "sparsity": 0.0,
-            "surrogate": "least-squares",
-            "gamma": 0.99,
-            "ent_coef": 0.02,
-            "random_steps": 16_384,
-            "ratio_kwargs": {"gradient_penalty": 0.1, "ending_cost": 0.0, "ceiling": 1.3},
-            "policy_kwargs": {"activation_fn": nn.ReLU},
-        },
     },
     "ReplaySAIL": {
         "always": {
             "learning_rate": Decay(1.5e-3, half_life=40_000, warm_up=6000),
             "learning_starts": 2000,
+            "critic_warm_up": 500,
             "batch_size": 256,
             "tau": 0.01,
             "gamma": 0.98,
@@ -103,6 +96,7 @@ DEFAULTS: dict[str, dict[str, Row]] = {
             "noise_scale": Decay(1.0, half_life=50_000, end=0.4),
             "average_last": 0.25,
             "keep_best": True,
+            "check_fit": True,
             # It takes more updates than SAIL's, and the policy climbs its slope, so it is held smoother.
             "ratio_kwargs": {
                 "gradient_penalty": 0.3,
@@ -129,7 +123,14 @@ PRESETS: dict[str, dict[str, Row]] = {
                 "pretrain_steps": 3000,
                 "action_coef": 0.05,
                 "n_epochs": 4,
-                "policy_kwargs": {"features_extractor_class": SPRITE_FEATURES},
+                "learning_rate": 3e-4,
+                "sparsity": 0,
+                "surrogate": "least-squares",
+                "gamma": 0.99,
+                "ent_coef": 0.02,
+                "random_steps": 16_384,
+                "ratio_kwargs": {"gradient_penalty": 0.1, "ceiling": 1.3},
+                "policy_kwargs": {"features_extractor_class": SPRITE_FEATURES, "activation_fn": "import:torch.nn.ReLU"},
             },
         },
     },
@@ -157,5 +158,4 @@ PRESETS: dict[str, dict[str, Row]] = {
 def completed(row: Row, changes: Row) -> Row:
     """Return the row with those of the changes that it has a key for and that are not None. Dicts are merged."""
     given = {name: value for name, value in changes.items() if name in row and value is not None}
-    merged = {name: row[name] | value for name, value in given.items() if isinstance(value, dict)}
-    return {name: dict(value) if isinstance(value, dict) else value for name, value in (row | given | merged).items()}
+    return merge(deepcopy(row), given)

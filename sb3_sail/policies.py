@@ -24,6 +24,7 @@ from torch import Tensor, nn
 from sb3_sail.common.distributions import ClippedGaussian, unchecked
 from sb3_sail.common.extractors import Extractor, is_fixed, preprocess
 from sb3_sail.common.layers import Rescaler, Standardizer, is_unbounded
+from sb3_sail.common.migration import upgrade_policy_weights
 from sb3_sail.common.observations import chunks, example, has_images, is_finite, is_image
 
 __all__ = ["Extractor", "SailCnnPolicy", "SailMultiInputPolicy", "SailPolicy"]
@@ -36,6 +37,8 @@ MAX_SMALL_WIDTH = 512
 SB3_EXTRACTORS = (FlattenExtractor, NatureCNN, CombinedExtractor)
 # The key under which the output of an extractor's first stage stands in for observations.
 FIRST_STAGE = "output of the first stage"
+# The buffer that says how much of `log_std` is due to an algorithm's `noise_scale`.
+NOISE_SCALE = "log_noise_scale"
 
 
 class ObservationStandardizer(nn.Module):
@@ -45,12 +48,19 @@ class ObservationStandardizer(nn.Module):
         super().__init__()
         parts = space.spaces if isinstance(space, spaces.Dict) else {"observation": space}
         boxes = {key: part for key, part in parts.items() if isinstance(part, spaces.Box)}
+        self._sizes = {key: spaces.flatdim(part) for key, part in parts.items()}
         self._indices = {key: index for index, key in enumerate(boxes)}
-        self.parts = nn.ModuleList(Standardizer(box.shape, rescale=not is_image(box)) for box in boxes.values())
+        self.parts = nn.ModuleList(Standardizer(box.shape, not is_image(box), tail=1.0) for box in boxes.values())
 
     def fit(self, observations: PyTorchObs) -> None:
         for key, index in self._indices.items():
             self.parts[index].fit(observations[key] if isinstance(observations, dict) else observations)  # type: ignore[operator]
+
+    def ignore(self, columns: Tensor) -> None:
+        """From now on, give 0 for the Box inputs that this mask marks among all the parts, flat and joined."""
+        for key, mask in zip(self._sizes, columns.split(list(self._sizes.values())), strict=True):
+            if key in self._indices:
+                self.parts[self._indices[key]].spread.view(-1)[mask] = math.inf  # type: ignore[operator]
 
     def forward(self, observations: PyTorchObs) -> PyTorchObs:
         if isinstance(observations, dict):
@@ -129,6 +139,7 @@ class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
                 self.action_dist = ClippedGaussian(self.rescaler)
         self._has_relative_noise = log_std_init is None
         self._scale_noise_by_range(1)
+        self.register_buffer(NOISE_SCALE, th.tensor(0.0))
 
     def _scale_noise_by_range(self, power: int) -> None:
         if self.rescaler is not None and self._has_relative_noise:
@@ -162,8 +173,12 @@ class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
         # The whole weights of one of SB3's policies were trained with no scaling.
         scalers = [(name, part) for name, part in self.named_modules() if isinstance(part, Standardizer | Rescaler)]
         identity = {f"{prefix}{name}.{key}": value for name, part in scalers for key, value in part.identity().items()}
-        if self.state_dict(prefix=prefix).keys() - state_dict.keys() == identity.keys():
+        missing = self.state_dict(prefix=prefix).keys() - state_dict.keys()
+        identity[prefix + NOISE_SCALE] = th.tensor(0.0)
+        if missing == identity.keys():
             state_dict |= identity
+        else:
+            upgrade_policy_weights(state_dict, missing)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def obs_to_tensor(self, observation: np.ndarray | dict[str, np.ndarray]) -> tuple[PyTorchObs, bool]:

@@ -10,13 +10,6 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 
 
-@pytest.fixture
-def short_warm_up(monkeypatch):
-    """Let ReplaySAIL reach its policy updates within a few steps."""
-    monkeypatch.setattr("sb3_sail.replay_sail.algorithm.CRITIC_WARM_UP", 2)
-    monkeypatch.setattr("sb3_sail.replay_sail.algorithm.UPDATES_PER_LOG", 2)
-
-
 @pytest.fixture(params=["SAIL", "ReplaySAIL"])
-def algorithm(request, short_warm_up):
+def algorithm(request):
     return getattr(sb3_sail, request.param)

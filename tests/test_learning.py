@@ -6,7 +6,10 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_sail import SAIL, Demonstrations, ReplaySAIL
+from sb3_sail.common.nested import take
+from sb3_sail.demonstrations import Episode
 from sb3_sail.envs import gantry
+from sb3_sail.heads import NeuralHead
 from tests.toys import DictReach, FarBoundsReach, MultiDiscreteReach
 
 
@@ -70,3 +73,24 @@ def test_on_new_goals_it_succeeds_far_more_often_than_its_clone(algorithm, n_env
     model = algorithm("MultiInputPolicy", make_vec_env("Gantry-v0", n_envs), demonstrations=demonstrations, seed=0)
     cloned = mean_return(model.learn(0), "Gantry-v0", 100)  # The reward is 1 for a success.
     assert mean_return(model.learn(steps), "Gantry-v0", 100) > max(0.8, cloned + 0.25)
+
+
+class Contrary(NeuralHead):
+    def state_gradient(self, demonstrated):
+        return super().state_gradient(demonstrated).times(-1)
+
+
+@pytest.mark.parametrize("sabotage", [{"state_coef": 0}, {"head": Contrary}], ids=["zeroed", "flipped"])
+def test_that_gain_is_the_state_terms(sabotage):
+    demonstrations = Demonstrations.record(gantry.expert, "Gantry-v0", 5, seed=0)
+    arguments = {"demonstrations": demonstrations, "seed": 0, "keep_best": False, **sabotage}
+    model = SAIL("MultiInputPolicy", make_vec_env("Gantry-v0", 16), **arguments)
+    cloned = mean_return(model.learn(0), "Gantry-v0", 100)
+    assert mean_return(model.learn(60_000), "Gantry-v0", 100) < max(0.8, cloned + 0.25)
+
+
+def test_a_log_without_end_flags_teaches_the_same():
+    episodes = Demonstrations.record(gantry.expert, "Gantry-v0", 5, seed=0)
+    log = Demonstrations([Episode(take(episode.observations, slice(-1)), episode.actions) for episode in episodes])
+    model = SAIL("MultiInputPolicy", make_vec_env("Gantry-v0", 16), demonstrations=log, seed=0, keep_best=False)
+    assert mean_return(model.learn(60_000), "Gantry-v0", 100) > 0.8

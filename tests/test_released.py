@@ -12,7 +12,8 @@ from tests.released import write, write_format_7
 from tests.released.write import HERE, outputs
 from tests.released.write_format_7 import demonstrations_for
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")  # SB3 only warns of what it cannot unpickle.
+# SB3 only warns of what it cannot unpickle.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:The policy is still")
 
 MODELS = write.MODELS | {f"format-7/{name}": recipe for name, recipe in write_format_7.MODELS.items()}
 
@@ -37,9 +38,9 @@ def test_a_model_computes_what_it_did_also_when_saved_again(name, tmp_path):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_goes_on_from_its_optimizers_state(name):
     model = load(name)
-    before = updates_of(model, "reference.ratio_model.optimizer")
+    before = updates_of(model, "comparison.ratio_model.optimizer")
     assert model.learn(320, reset_num_timesteps=False).num_timesteps == 640
-    assert 0 < before < updates_of(model, "reference.ratio_model.optimizer")
+    assert 0 < before < updates_of(model, "comparison.ratio_model.optimizer")
 
 
 @pytest.mark.parametrize("name", ["run", "format-7/run"])

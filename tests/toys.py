@@ -1,11 +1,13 @@
 """Environments and models small enough to train in a fraction of a second."""
 
+import io
 from copy import deepcopy
 
 import gymnasium as gym
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import KVWriter, Logger
 
 from sb3_sail import SAIL, Demonstrations, ReplaySAIL
@@ -19,7 +21,14 @@ STEPS = 64
 LATEST = {"keep_best": False, "average_last": 0.0, "learning_rate": 1e-3}
 QUICK = {
     SAIL: {"n_steps": 32, "batch_size": 16, "n_epochs": 2, "pretrain_steps": 5, **LATEST},
-    ReplaySAIL: {"buffer_size": 500, "learning_starts": 8, "batch_size": 16, "pretrain_steps": 5, **LATEST},
+    ReplaySAIL: {
+        "buffer_size": 500,
+        "learning_starts": 8,
+        "critic_warm_up": 2,
+        "batch_size": 16,
+        "pretrain_steps": 5,
+        **LATEST,
+    },
 }
 
 
@@ -133,7 +142,7 @@ def learns(model, steps=STEPS):
     def action_loss():
         with th.random.fork_rng(), th.no_grad():
             th.manual_seed(0)
-            return sum(ActionTerm(model.policy, model.reference.demonstrations).loss(model.policy) for _ in range(4))
+            return sum(ActionTerm(model.policy, model.comparison.demonstrations).loss(model.policy) for _ in range(4))
 
     model.learn(0).action_coef = 100.0
     cloned = action_loss()
@@ -153,3 +162,20 @@ class Log(KVWriter):
 
     def __getitem__(self, key):
         return [row[key] for row in self.rows if key in row]
+
+
+def reacher(algorithm, n_envs=4, **arguments):
+    """A quick model of ``Reach``, with the guard on."""
+    env = Reach()
+    arguments = {"demonstrations": Demonstrations.record(env.expert, env, 10, seed=0), "keep_best": True} | arguments
+    return quick(algorithm, make_vec_env(Reach, n_envs), **arguments)
+
+
+def seldom(algorithm):
+    """Arguments for few updates in many steps."""
+    return {"n_steps": 96, "batch_size": 96} if algorithm is SAIL else {"train_freq": 96, "gradient_steps": 16}
+
+
+def reloaded(model, **arguments):
+    model.save(file := io.BytesIO())
+    return type(model).load(io.BytesIO(file.getvalue()), device="cpu", **arguments)

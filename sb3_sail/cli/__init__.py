@@ -32,7 +32,14 @@ for command in (train, evaluate, record, inspect, benchmark, demo):
     app.command()(command)
 
 # The library's remedies name its own arguments.
-FLAGS_BY_ARGUMENT = {"max_bytes=": "--max-gib", "columns=": "--column", "observation_keys": "--observation-key"}
+FLAGS_BY_ARGUMENT = {
+    "max_bytes=": "--max-gib",
+    "columns=": "--column",
+    "observation_keys": "--observation-key",
+    "shift=": "--shift",
+    "stride=": "--stride",
+    "check_fit=": "train --set check_fit=false",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

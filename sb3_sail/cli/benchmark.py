@@ -56,6 +56,9 @@ def benchmark(
         asked = {run_folder(job, out).path for job in jobs}
         rows = [row for row in read_rows(table) if run_folder(row, out).path not in asked] if is_renewal else []
         rows += [row for job in jobs if job not in failed for row in job.rows(out)]
+        if is_renewal:  # The first algorithm is the one that the others are compared with, so it must stay first.
+            baseline = [row.algorithm for row in read_rows(table)[:1]]
+            rows.sort(key=lambda row: row.algorithm not in baseline)
     if rows:
         if not is_input:
             write_rows(rows, table)

@@ -12,7 +12,7 @@ from sb3_sail.experiments.errors import UsageError
 from sb3_sail.experiments.files import prepare_output
 
 ONLY_FOR_DEMONSTRATIONS = {"env", "env_args", "wrappers", "frame_stack", "episodes", "max_gib", "columns"}
-ONLY_FOR_DEMONSTRATIONS |= {"mask", "observation_keys"}
+ONLY_FOR_DEMONSTRATIONS |= {"mask", "observation_keys", "endings", "shift", "stride"}
 
 
 def inspect(
@@ -33,12 +33,15 @@ def inspect(
     columns: options.Columns = None,
     mask: options.Mask = None,
     observation_keys: options.ObservationKeys = None,
+    endings: options.Endings = None,
+    shift: options.Shift = 0,
+    stride: options.Stride = 1,
 ) -> None:
     """
     Describe demonstrations, or a run.
 
-    With --env, check that the demonstrations fit it. A run's --plot shows where its policy loses the expert,
-    and which inputs its ratio model relies on.
+    With --env, clone them and play briefly, to check that they fit it and to see how they ended.
+    A run's --plot shows where its policy loses the expert, and which inputs its ratio model relies on.
     """
     if plot is not None:
         prepare_output(plot, overwrite)
@@ -56,7 +59,7 @@ def inspect(
             options.refuse_flags(context, ONLY_FOR_DEMONSTRATIONS, "with a run, which has its own")
             if (demonstrations := run.load_demonstrations()) is None:
                 raise UsageError(f"{run.path} was trained without demonstrations")
-            description = describe(demonstrations, run.settings.task) | {"evaluations": run.evaluations()}
+            description = describe(demonstrations, run.settings.task, run) | {"evaluations": run.evaluations()}
             if plot is not None:
                 agent = Agent.from_run(run.checkpoint(checkpoint), {})
                 with torch_threads(None, agent.model.observation_space):

@@ -49,6 +49,12 @@ ObservationKeys = Annotated[
     list[str] | None,
     typer.Option("--observation-key", metavar="KEY", help="Read only these keys, in this order. Repeatable."),
 ]
+Endings = Annotated[
+    str | None,
+    typer.Option(metavar="HOW", help="How all episodes ended: terminated or cut-off.  [default: inferred]"),
+]
+Shift = Annotated[int, typer.Option(help="Give each observation the action of the row this many later.")]
+Stride = Annotated[int, typer.Option(min=1, help="Rows of the recording for each step of the environment.")]
 Checkpoint = Annotated[
     int | None, typer.Option(metavar="STEPS", help="Use the run's checkpoint at this step; 0 is the cloned policy.")
 ]
@@ -86,7 +92,8 @@ def make_source(locations: list[str], context: typer.Context) -> DemonstrationSo
         if not equals:
             raise UsageError(f"expected --column ROLE=NAMES, got {assignment!r}")
         names[role] = text.split(",") if "," in text else text or None
-    chosen = {"mask": given["mask"], "observation_keys": list(given["observation_keys"] or ())}
+    chosen = {name: given[name] for name in ("mask", "endings", "shift", "stride")}
+    chosen["observation_keys"] = list(given["observation_keys"] or ())
     return DemonstrationSource(tuple(locations), given["episodes"], given["max_gib"] * GIB, names, **chosen)
 
 

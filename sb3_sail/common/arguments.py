@@ -27,6 +27,11 @@ def require_count(name: str, value: Any, least: int = 1) -> None:
         raise ValueError(f"`{name}` must be an integer of at least {least}, not {value!r}.")
 
 
+def require_flag(name: str, value: Any) -> None:
+    if value not in (True, False):
+        raise ValueError(f"`{name}` must be True or False, not {value!r}.")
+
+
 def require_choice(name: str, value: Any, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}.")

@@ -19,21 +19,26 @@ BLOCK_ROWS = 1024
 
 
 class Standardizer(nn.Module):
-    """Shifts and scales inputs to zero mean and unit spread on the data it was fitted to, and clips outliers.
+    """Shifts and scales inputs to zero mean and unit spread on the data it was fitted to, and holds outliers in.
 
     :param rescale: If false, it only shifts them.
+    :param tail: Beyond the limit, outputs grow by this times a logarithm. At 0 they are clipped.
     """
 
     mean: Tensor
     spread: Tensor
     limit: Tensor
+    tail: Tensor
 
-    def __init__(self, shape: tuple[int, ...], rescale: bool = True, min_spread: float = 0.0) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], rescale: bool = True, min_spread: float = 0.0, tail: float = 0.0
+    ) -> None:
         super().__init__()
         self.rescale, self._min_spread = rescale, min_spread
         self.register_buffer("mean", th.zeros(shape))
         self.register_buffer("spread", th.ones(shape))
         self.register_buffer("limit", th.tensor(th.inf))
+        self.register_buffer("tail", th.tensor(tail))
 
     def identity(self) -> dict[str, Tensor]:
         """Return the state in which it changes nothing."""
@@ -52,7 +57,11 @@ class Standardizer(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         centred = inputs - self.mean
-        return (centred / self.spread).clamp(-self.limit, self.limit) if self.rescale else centred
+        if not self.rescale:
+            return centred
+        scaled = centred / self.spread
+        within = scaled.clamp(-self.limit, self.limit)
+        return within.addcmul(self.tail, (scaled - within).asinh())
 
 
 def is_unbounded(low: Tensor, high: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Batches of observations, which are arrays or dicts of arrays."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from typing import Any
@@ -11,16 +12,11 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import PyTorchObs
 from tqdm.auto import tqdm
 
+from sb3_sail.common.nested import map_arrays, take
+
 # Rows a network sees at once outside training, which bounds the memory of a CNN's activations.
 # Stacks of Atari frames then stay under 32 MiB, past which glibc maps fresh pages for every tensor.
 CHUNK_SIZE = 256
-
-
-def map_observations(function: Callable[..., Any], *batches: Any) -> Any:
-    """Apply ``function`` to the batches, key by key if they are dicts."""
-    if isinstance(batches[0], dict):
-        return {key: function(*(batch[key] for batch in batches)) for key in batches[0]}
-    return function(*batches)
 
 
 def leaves(batch: Any) -> list[Any]:
@@ -28,17 +24,23 @@ def leaves(batch: Any) -> list[Any]:
     return list(batch.values()) if isinstance(batch, dict | spaces.Dict) else [batch]
 
 
-def take(batch: Any, rows: Any) -> Any:
-    return map_observations(lambda part: part[rows], batch)
-
-
 def random_rows(n_rows: int, size: int) -> np.ndarray:
     """Return indices into arrays, drawn from torch's generator, which each model seeds for itself."""
     return th.randint(n_rows, (size,), device="cpu").numpy()
 
 
+def spread_out(rows: Any, at_most: int) -> Any:
+    """Return all of a sequence, or every few of it if it is longer."""
+    return rows[:: math.ceil(len(rows) / at_most)]
+
+
 def concatenate(*batches: PyTorchObs) -> PyTorchObs:
-    return map_observations(lambda *parts: th.cat(parts), *batches)
+    return map_arrays(lambda *parts: th.cat(parts), *batches)
+
+
+def join(*batches: Any) -> Any:
+    """As ``concatenate``, for arrays."""
+    return map_arrays(lambda *parts: np.concatenate(parts), *batches)
 
 
 def chunks(batch: PyTorchObs) -> Iterator[PyTorchObs]:
@@ -80,7 +82,7 @@ def example(space: spaces.Space, device: th.device) -> PyTorchObs:
     """Return a batch of two elements, without drawing on the space's own random stream."""
     space = deepcopy(space)
     space.seed(0)
-    return to_tensors(map_observations(lambda *parts: np.stack(parts), space.sample(), space.sample()), space, device)
+    return to_tensors(map_arrays(lambda *parts: np.stack(parts), space.sample(), space.sample()), space, device)
 
 
 def is_image(space: spaces.Space) -> bool:

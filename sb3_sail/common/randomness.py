@@ -1,8 +1,9 @@
 """A model's own random draws."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch as th
 from torch import Tensor
 
@@ -31,3 +32,13 @@ class RandomStream:
             previous.append(backend.get_rng_state(self._device))
             backend.set_rng_state(states[1], self._device)
         return previous
+
+
+def seeded_by_torch(draw: Callable[[], np.ndarray]) -> np.ndarray:
+    """Call what draws from NumPy's global generator, as SB3's action noise does, on the present stream of torch's."""
+    outer = np.random.get_state()
+    np.random.seed(int(th.randint(2**32, (), device="cpu")))
+    try:
+        return draw()
+    finally:
+        np.random.set_state(outer)

@@ -22,8 +22,11 @@ class Soap(th.optim.Adam):
     Its state is Adam's plus the axes, which start as the identity. So it goes on from a state that Adam saved.
     """
 
-    def __init__(self, params: Iterable[Tensor], lr: float, momentum: float = 0.9) -> None:
-        super().__init__(params, lr, betas=(float(momentum), COVARIANCE_DECAY), fused=True)
+    def __init__(self, params: Iterable[Tensor], lr: float, momentum: float = 0.9, **adam_kwargs: Any) -> None:
+        if adam_kwargs.get("amsgrad"):
+            raise ValueError("Soap has no `amsgrad`. For Adam, set `optimizer_class` in `policy_kwargs`.")
+        settings: dict[str, Any] = {"betas": (float(momentum), COVARIANCE_DECAY), "fused": True}
+        super().__init__(params, lr, **settings | adam_kwargs)
 
     @th.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from sb3_sail.demonstrations.episode import DemonstrationError, count_rows, map_arrays, named_arrays
+from sb3_sail.common.nested import map_arrays
+from sb3_sail.demonstrations.episode import DemonstrationError, count_rows, named_arrays
 
 _ROWS_COMPARED_AT_ONCE = 1024
 _ROWS_SAMPLED = 64

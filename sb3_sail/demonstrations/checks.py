@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from sb3_sail.common.nested import map_arrays
 from sb3_sail.demonstrations.boundaries import unmarked_resets
 from sb3_sail.demonstrations.episode import (
     DemonstrationError,
     Episode,
     count_rows,
-    map_arrays,
     named_arrays,
     row_shapes,
     without_ones,

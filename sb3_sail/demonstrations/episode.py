@@ -1,10 +1,12 @@
 """One demonstrated episode, and helpers for observations that are an array or a dict of arrays."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+
+from sb3_sail.common.nested import map_arrays
 
 Observations = np.ndarray | dict[str, np.ndarray]
 
@@ -123,15 +125,6 @@ def by_key(rows: Sequence[Mapping[Any, Any]]) -> dict[Any, list[Any]]:
     return {key: [row[key] for row in rows if key in row] for key in keys}
 
 
-def map_arrays(function: Callable[..., Any], observations: Any, *others: Any) -> Any:
-    """Apply a function to an array, or key by key to dicts of arrays."""
-    if isinstance(observations, dict):
-        return {
-            key: map_arrays(function, part, *(other[key] for other in others)) for key, part in observations.items()
-        }
-    return function(observations, *others)
-
-
 def named_arrays(observations: Any, name: str = "observations") -> Iterator[tuple[str, np.ndarray]]:
     """Each array, with what a message calls it."""
     if isinstance(observations, dict):
@@ -154,10 +147,6 @@ def part_of(observations: Any, key: object) -> Any:
     arrays = by_path(observations)
     below = {path.removeprefix(f"{key}/"): array for path, array in arrays.items() if path.startswith(f"{key}/")}
     return arrays.get(str(key), below)
-
-
-def take_rows(observations: Any, rows: Any) -> Any:
-    return map_arrays(lambda array: array[rows], observations)
 
 
 def stack_rows(first: np.ndarray, *others: Any) -> np.ndarray:

@@ -6,14 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from sb3_sail.demonstrations.episode import (
-    DemonstrationError,
-    as_observations,
-    map_arrays,
-    named_arrays,
-    shape_of,
-    take_rows,
-)
+from sb3_sail.common.nested import map_arrays, take
+from sb3_sail.demonstrations.episode import DemonstrationError, as_observations, named_arrays, shape_of
 from sb3_sail.demonstrations.vocabulary import FLAGS, HINTS
 
 # What arrays hold: any number of episodes, exactly one, or one unless they clearly show more, as a dict in a list.
@@ -81,7 +75,7 @@ def is_time_major(observations: Any) -> bool:
     """Whether they follow on from each other along the first axis, as steps do, and along the second do not."""
     if len(shape := shape_of(observations)) < 2 or shape[0] < _FEWEST_STEPS or _is_ragged(observations):
         return False
-    first = take_rows(dict(observations) if isinstance(observations, Mapping) else observations, slice(_SAMPLED))
+    first = take(dict(observations) if isinstance(observations, Mapping) else observations, slice(_SAMPLED))
     arrays = [array[:, :_SAMPLED] for _, array in named_arrays(as_observations(first)) if array.ndim > 1]
     if any(array.dtype.kind not in "biuf" or array.shape[:2] != arrays[0].shape[:2] for array in arrays):
         return False
@@ -119,7 +113,7 @@ def _rows(data: dict[str, Any], hints: dict[str, Any], lengths: np.ndarray | Non
     hints = {role: values for role, values in hints.items() if shape_of(values)[:1] == (n_episodes,)}
     mask = _mask(hints, data["observations"]) if is_block and lengths is None else None
     for index in range(n_episodes):
-        row = take_rows(data, index)
+        row = take(data, index)
         n_stored = min(shape_of(values)[0] for role, values in row.items() if role not in FLAGS)
         start, stop = 0, None if lengths is None else lengths[index]
         if mask is not None:
@@ -131,14 +125,14 @@ def _rows(data: dict[str, Any], hints: dict[str, Any], lengths: np.ndarray | Non
                 raise DemonstrationError(f"the mask of episode {index} has gaps. If it marks no padding, leave it out.")
         elif lengths is None and is_block:
             stop = _unpadded_length(row, n_stored, may_go_on=is_swapped)
-        row |= take_rows(hints, index)
+        row |= take(hints, index)
         if stop is None or (is_swapped and lengths is None and stop - start == n_stored):
             yield row, "any" if is_swapped else "one", notes
             continue
         if not start < stop <= n_stored:
             raise DemonstrationError(f"the lengths give episode {index} {stop} steps, but it has {n_stored}.")
         kept = slice(start, stop - n_stored or None)
-        row = {role: take_rows(values, kept) if shape_of(values) else values for role, values in row.items()}
+        row = {role: take(values, kept) if shape_of(values) else values for role, values in row.items()}
         row.setdefault("timeouts", np.zeros(stop - start))  # Counts the steps, where there are only observations.
         yield row, "one", notes + ["rows of padding were dropped"] * int(lengths is None and stop - start < n_stored)
 
@@ -154,7 +148,7 @@ def _mask(hints: dict[str, Any], observations: Any) -> np.ndarray | None:
         if shape_of(hints.get(role))[1:] in ((width,), (width - 1,), (width, 1), (width - 1, 1)):
             mask = np.reshape(hints[role], (len(hints[role]), -1)) == real
             # Libraries disagree on which way round a padding mask goes, but padding is the part that never changes.
-            moves = np.array([_moves(take_rows(observations, index)) for index in range(min(len(mask), _SAMPLED))])
+            moves = np.array([_moves(take(observations, index)) for index in range(min(len(mask), _SAMPLED))])
             # Where there is one more observation than the mask has steps, the last one lies among the padding.
             in_real, in_padding = (
                 (moves[:, : side.shape[1] - 1] & side[:, 1:] & side[:, :-1]).sum(axis=1).max() > width - side.shape[1]
@@ -235,5 +229,5 @@ def _slices(data: dict[str, Any], hints: dict[str, Any], lengths: np.ndarray) ->
         # Each array has a row for each step, for each episode, or for each step and each last observation.
         rows = {len(lengths): index, n_steps + len(lengths): slice(start + index, stop + index + 1)}
         rows[n_steps] = slice(start, stop)
-        part = {role: take_rows(data[role], rows[counts[role]]) for role in data}
+        part = {role: take(data[role], rows[counts[role]]) for role in data}
         yield {"timeouts": np.zeros(stop - start)} | part, "one", []

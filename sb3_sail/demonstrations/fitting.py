@@ -1,6 +1,7 @@
 """Demonstrations checked against an environment, and served as that environment would show them."""
 
 import warnings
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,12 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
+from sb3_sail.common.nested import map_arrays
+from sb3_sail.common.observations import leaves, row_chunks, spread_out
 from sb3_sail.demonstrations.checks import HOW_TO_FLATTEN
 from sb3_sail.demonstrations.collection import Demonstrations, blaming
 from sb3_sail.demonstrations.conforming import WRONG_ENVIRONMENT, conform
-from sb3_sail.demonstrations.episode import DemonstrationError, Observations, count_rows, map_arrays, row_shapes
+from sb3_sail.demonstrations.episode import DemonstrationError, Observations, count_rows, row_shapes
 from sb3_sail.demonstrations.frames import Frames
 from sb3_sail.demonstrations.matching import match_keys
 from sb3_sail.demonstrations.wrappers import Stack, peel, stages_of, to_raw_layout
@@ -37,11 +40,13 @@ class FittedDemonstrations:
 
     def __init__(self, demonstrations: Demonstrations, env: VecEnv):
         self.time_limit = time_limit_of(env)
-        demonstrations = demonstrations.split_at(self.time_limit)
+        self.source = demonstrations = demonstrations.split_at(self.time_limit)
+        self.env = env
         with blaming(demonstrations._name):
             self._frames = _fit_observations(demonstrations, env)
             self.actions = _fit_actions(demonstrations, env.action_space)
 
+        self.n_padded = max(frames.n_padded for frames in leaves(self._frames))
         lengths = np.array([episode.n_steps for episode in demonstrations])
         n_frames = np.array([count_rows(episode.observations) for episode in demonstrations])
         stops, frame_stops = np.cumsum(lengths), np.cumsum(n_frames)
@@ -50,7 +55,11 @@ class FittedDemonstrations:
         self.episode_starts[stops - lengths] = True
         self.terminals = np.zeros(self.n_steps, dtype=bool)
         self.terminals[stops - 1] = [episode.terminated for episode in demonstrations]
-        self.terminals[stops[lengths == self.time_limit] - 1] = False
+        played = lengths + [abs(episode.shift) for episode in demonstrations]
+        self.terminals[stops[played == self.time_limit] - 1] = False
+        is_open = [not (episode.terminated or episode.ending_stated) for episode in demonstrations]
+        #: The last steps of the episodes of which nothing says why they stop. A log may lack its last row.
+        self.open_ends = stops[is_open & (played + 1 < (self.time_limit or np.inf))] - 1
 
         self._frame_before = np.arange(self.n_steps) + np.repeat((frame_stops - n_frames) - (stops - lengths), lengths)
         self._frame_after = self._frame_before + 1
@@ -64,12 +73,40 @@ class FittedDemonstrations:
         """The observation after each of those steps. Where an episode's last was not stored, the last known one."""
         return self._sample(self._frame_after[rows])
 
+    @cached_property
+    def useful_steps(self) -> np.ndarray:
+        """All steps but the pauses: those that change nothing, in a state that the episode then leaves for good.
+
+        A policy has no clock. If it learns to wait where the demonstrator did, it waits there for ever.
+        """
+        before, after = (
+            np.concatenate([_fingerprints(observe(rows)) for rows in row_chunks(self.n_steps)])
+            for observe in (self.observations, self.next_observations)
+        )
+        is_pause, episodes = before == after, self.episode_starts.cumsum()
+        if is_pause.any():
+            last_visits = {key: step for step, key in enumerate(zip(episodes.tolist(), before.tolist(), strict=True))}
+            for step in np.flatnonzero(is_pause)[::-1].tolist():
+                last = last_visits[episodes[step], before[step]]
+                leaves_next = last == step + 1 and before[last] != after[last]
+                is_pause[step] = leaves_next or (last > step and is_pause[step + 1])
+        return np.flatnonzero(~is_pause)
+
+    def episodes(self, at_most: int) -> list[np.ndarray]:
+        """The useful steps of each episode, or of some, spread over all."""
+        starts = np.searchsorted(self.useful_steps, np.flatnonzero(self.episode_starts)[1:])
+        return spread_out(np.split(self.useful_steps, starts), at_most)
+
     def fit_normalizers(self) -> None:
         """Set each ``VecNormalize`` that is training to the demonstrations' statistics, which then stay put."""
         map_arrays(Frames.fit_normalizers, self._frames)
 
     def _sample(self, numbers: np.ndarray) -> Observations:
         return map_arrays(lambda frames: frames.sample(numbers), self._frames)
+
+
+def _fingerprints(batch: Observations) -> np.ndarray:
+    return np.array([hash(tuple(part.tobytes() for part in row)) for row in zip(*leaves(batch), strict=True)])
 
 
 def _fit_observations(demonstrations: Demonstrations, env: VecEnv) -> Frames | dict[str, Frames]:

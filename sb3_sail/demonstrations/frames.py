@@ -20,6 +20,8 @@ class Frames:
     def __init__(self, episodes: list[np.ndarray], dtype: DTypeLike, stages: Sequence[Transpose | Normalize | Stack]):
         self._dtype = dtype
         self._stages = stages
+        #: So many of an episode's first observations hold zeros in the place of earlier frames.
+        self.n_padded = sum(stage.depth - 1 for stage in stages if isinstance(stage, Stack))
         lengths = [len(episode) for episode in episodes]
         self._n_frames = sum(lengths)
         self._starts = np.cumsum([0, *lengths[:-1]])

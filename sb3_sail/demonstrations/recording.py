@@ -12,8 +12,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecEnvWrapper,
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
 from sb3_sail.common.arguments import OBSERVATION_SPACES
+from sb3_sail.common.nested import map_arrays, take
 from sb3_sail.common.observations import leaves
-from sb3_sail.demonstrations.episode import Episode, map_arrays, stack_rows, take_rows
+from sb3_sail.demonstrations.episode import Episode, stack_rows
 from sb3_sail.demonstrations.fitting import time_limit_of
 from sb3_sail.demonstrations.wrappers import peel
 
@@ -47,7 +48,7 @@ def record_episodes(
                         observations, state=state, episode_start=starts, deterministic=deterministic, **masks
                     )
                 else:
-                    actions = [policy(take_rows(observations, index)) for index in range(shown.num_envs)]
+                    actions = [policy(take(observations, index)) for index in range(shown.num_envs)]
                 observations, _, starts, _ = shown.step(_as_batch(actions, shown))
         return recorder.episodes
 
@@ -135,7 +136,7 @@ class _Recorder(VecEnvWrapper):
     def step_wait(self) -> VecEnvStepReturn:
         observations, rewards, dones, infos = self.venv.step_wait()
         for index in np.flatnonzero(self.active).tolist():
-            observation = map_arrays(np.array, take_rows(self._observations, index))
+            observation = map_arrays(np.array, take(self._observations, index))
             self._steps[index].append((observation, self._actions[index], rewards[index]))
             if dones[index]:
                 self._finish(index, infos[index])
@@ -145,7 +146,7 @@ class _Recorder(VecEnvWrapper):
                     "To choose another length, give it `max_episode_steps` or a TimeLimit wrapper.",
                     stacklevel=1,
                 )
-                cut = {"terminal_observation": take_rows(observations, index), "TimeLimit.truncated": True}
+                cut = {"terminal_observation": take(observations, index), "TimeLimit.truncated": True}
                 self._finish(index, cut)
                 self.active[index] = False
         self._observations = map_arrays(np.array, observations)

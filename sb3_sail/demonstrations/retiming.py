@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from sb3_sail.demonstrations.episode import Episode, count_rows, take_rows
+from sb3_sail.common.nested import take
+from sb3_sail.demonstrations.episode import Episode, count_rows
 
 
 def shifted(episode: Episode, n: int) -> Episode:
@@ -15,7 +16,7 @@ def shifted(episode: Episode, n: int) -> Episode:
     steps = slice(n, None) if n > 0 else slice(n_steps)
     return replace(
         episode,
-        observations=take_rows(episode.observations, slice(n_steps + 1) if n > 0 else slice(-n, None)),
+        observations=take(episode.observations, slice(n_steps + 1) if n > 0 else slice(-n, None)),
         actions=episode.actions[steps],
         rewards=None if episode.rewards is None else episode.rewards[steps],
         n_steps=n_steps,
@@ -40,7 +41,7 @@ def strided(episode: Episode, k: int) -> Episode:
         actions = actions[starts]
     return replace(
         episode,
-        observations=take_rows(episode.observations, np.union1d(starts, count_rows(episode.observations) - 1)),
+        observations=take(episode.observations, np.union1d(starts, count_rows(episode.observations) - 1)),
         actions=actions,
         rewards=None if episode.rewards is None else np.add.reduceat(episode.rewards, starts, dtype=float),
         n_steps=len(starts),

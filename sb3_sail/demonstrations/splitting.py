@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sb3_sail.common.nested import map_arrays, take
 from sb3_sail.demonstrations import boundaries
 from sb3_sail.demonstrations.episode import (
     DemonstrationError,
@@ -14,12 +15,10 @@ from sb3_sail.demonstrations.episode import (
     as_observations,
     by_path,
     count_rows,
-    map_arrays,
     named_arrays,
     noted,
     one_per_step,
     shape_of,
-    take_rows,
 )
 from sb3_sail.demonstrations.episode_rows import Extent, episode_rows
 from sb3_sail.demonstrations.vocabulary import FLAGS
@@ -92,10 +91,10 @@ def split(
 
     episodes = []
     for start, last, stop, ended in zip(np.append(0, stops[:-1]), lasts, stops, terminated, strict=True):
-        seen = take_rows(observations, slice(start, stop + has_last))
+        seen = take(observations, slice(start, stop + has_last))
         taken = slice(start + opens, last + 1)
         if after is not None and not closing[stop - 1]:
-            seen = map_arrays(lambda *parts: np.concatenate(parts), seen, take_rows(after, slice(stop - 1, stop)))
+            seen = map_arrays(lambda *parts: np.concatenate(parts), seen, take(after, slice(stop - 1, stop)))
         actions, rewards = (steps[role][taken] if role in steps else None for role in ("actions", "rewards"))
         notes = tuple(note for note, rows in inferred.items() if rows[start:stop].any())
         n_taken = taken.stop - taken.start
@@ -122,7 +121,7 @@ def cut_at(episode: Episode, time_limit: int) -> list[Episode]:
         # A shift has paired the last steps before a reset with rows from after it.
         stop = min(start + period - abs(episode.shift), episode.n_steps)
         actions, rewards = (None if rows is None else rows[start:stop] for rows in (episode.actions, episode.rewards))
-        seen = take_rows(episode.observations, slice(start, None if is_last else stop + (episode.shift > 0)))
+        seen = take(episode.observations, slice(start, None if is_last else stop + (episode.shift > 0)))
         piece = replace(
             episode, observations=seen, actions=actions, rewards=rewards, n_steps=stop - start, unsplit=False
         )

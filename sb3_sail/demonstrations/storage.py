@@ -8,7 +8,8 @@ from uuid import uuid4
 import numpy as np
 
 from sb3_sail.common.atomic import atomically
-from sb3_sail.demonstrations.episode import DemonstrationError, Episode, count_rows, map_arrays, take_rows
+from sb3_sail.common.nested import map_arrays, take
+from sb3_sail.demonstrations.episode import DemonstrationError, Episode, count_rows
 
 VERSION_KEY = "sb3_sail_format"
 VERSION = 1
@@ -67,7 +68,7 @@ def unpack(arrays: Mapping[str, np.ndarray]) -> list[Episode]:
     for n_steps, n_observations, terminated, has_rewards in zip(*columns, strict=True):
         episodes.append(
             Episode(
-                take_rows(observations, slice(row, row + n_observations)),
+                take(observations, slice(row, row + n_observations)),
                 None if actions is None else actions[step : step + n_steps],
                 rewards[reward : reward + n_steps] if rewards is not None and has_rewards else None,
                 terminated,

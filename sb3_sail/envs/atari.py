@@ -10,7 +10,7 @@ from stable_baselines3.common.atari_wrappers import AtariWrapper
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStack
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_sail.common.observations import take
+from sb3_sail.common.nested import take
 from sb3_sail.envs.vector import VecFromGymnasium
 
 FRAME_SKIP = 4

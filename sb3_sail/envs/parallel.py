@@ -21,7 +21,7 @@ from stable_baselines3.common.vec_env.base_vec_env import (
     VecEnvStepReturn,
 )
 
-from sb3_sail.common.observations import map_observations
+from sb3_sail.common.nested import map_arrays
 
 
 class ParallelVecEnv(VecEnv):
@@ -128,7 +128,7 @@ class _Reset:
 
 
 def _join(parts: Sequence[Any]) -> Any:
-    return map_observations(lambda *arrays: np.concatenate(arrays), *parts)
+    return map_arrays(lambda *arrays: np.concatenate(arrays), *parts)
 
 
 def _serve(pipe: Connection, parents_ends: list[Connection], makers: CloudpickleWrapper) -> None:

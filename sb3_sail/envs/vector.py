@@ -13,7 +13,8 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
-from sb3_sail.common.observations import leaves, map_observations, take
+from sb3_sail.common.nested import map_arrays, take
+from sb3_sail.common.observations import leaves
 
 
 class VecFromGymnasium(VecEnv):
@@ -142,7 +143,7 @@ def _to_numpy(values: Any) -> Any:
 
 
 def _copy(observations: Any) -> Any:
-    return map_observations(np.asarray, _to_numpy(observations))
+    return map_arrays(np.asarray, _to_numpy(observations))
 
 
 def _split(info: Any, n_envs: int) -> list[dict[str, Any]]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from sb3_sail.common.nested import merge
 from sb3_sail.experiments.errors import UsageError
 
 
@@ -42,15 +43,6 @@ def parse_assignments(assignments: Iterable[str] | None) -> dict[str, Any]:
             value = {key.strip(): value}
         arguments = merge(arguments, value)
     return arguments
-
-
-def merge(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """Combine two dicts, and the dicts inside them."""
-    merged = dict(base)
-    for key, value in overrides.items():
-        both_dicts = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = merge(base[key], value) if both_dicts else value
-    return merged
 
 
 def build_arguments(arguments: dict[str, Any]) -> dict[str, Any]:

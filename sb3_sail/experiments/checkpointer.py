@@ -93,7 +93,7 @@ class Checkpointer(BaseCallback):
 
     def _is_done(self) -> bool:
         is_due = self.model.num_timesteps >= EARLIEST_END * self.total_steps
-        return is_due and not self.model.reward_coef and self.model.keeper.has_settled()
+        return is_due and not self.model.reward_coef and self.model.guard.has_settled()
 
     def _save(self) -> None:
         self.run.save_checkpoint(self.model)
@@ -110,7 +110,7 @@ class Checkpointer(BaseCallback):
             self._figures = evaluate(self.model, settings.task, settings.eval_episodes, normalization)
         figures, self._evaluated_policy = self._figures, self.model.kept_at
         when = {"quarter": self._quarter(steps), "steps": steps, "seconds": self._seconds}
-        self.run.add_evaluation(when | {"kept_at": self.model.kept_at} | figures)
+        self.run.add_evaluation(when | {"kept_at": self.model.kept_at, "inferred": self.model.inferred} | figures)
         self._last_evaluated = steps
         for tag, name in LOGGED.items():
             if figures[name] is not None:

@@ -9,7 +9,7 @@ import numpy as np
 from stable_baselines3.common.type_aliases import PolicyPredictor
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_sail.common.observations import map_observations
+from sb3_sail.common.observations import join
 from sb3_sail.experiments.tasks import Normalizer, Task
 
 # Episode i of every evaluation has this seed plus i. Training refuses these seeds.
@@ -72,7 +72,7 @@ def _play(
 ) -> Iterator[tuple[int, float, dict[str, Any]]]:
     playing = {episode: env.reset() for episode, env in envs.items()}
     while playing:
-        batch = map_observations(lambda *parts: np.concatenate(parts), *playing.values())
+        batch = join(*playing.values())
         actions, _ = policy.predict(batch, deterministic=deterministic)
         for episode, action in zip(list(playing), actions, strict=True):
             if watcher is not None:

@@ -6,24 +6,35 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_sail.demonstrations import Demonstrations
+from sb3_sail.common.observations import has_images
+from sb3_sail.demonstrations import DemonstrationError, Demonstrations
 from sb3_sail.demonstrations.episode import count_rows, named_arrays
-from sb3_sail.demonstrations.fitting import FittedDemonstrations
+from sb3_sail.experiments.errors import UsageError
 from sb3_sail.experiments.evaluation import format_mean, format_scores
+from sb3_sail.experiments.run_folder import RunFolder
+from sb3_sail.experiments.runtime import torch_threads
 from sb3_sail.experiments.sources import episode_returns
 from sb3_sail.experiments.tasks import Task
+from sb3_sail.sail import SAIL
+
+# Enough for a rough clone, and for its episodes to end. On images a moment's cloning teaches nothing.
+TRIAL_UPDATES, TRIAL_ENVS, TRIAL_STEPS, TRIAL_IMAGE_STEPS = 1000, 16, 8192, 256
 
 
-def describe(demonstrations: Demonstrations, task: Task | None = None) -> dict[str, Any]:
-    """Summarise demonstrations, and refuse those that do not fit the task."""
+def describe(demonstrations: Demonstrations, task: Task | None = None, run: RunFolder | None = None) -> dict[str, Any]:
+    """Summarise demonstrations, and refuse those that do not fit the task. A run has found that out already."""
     parts = arrays_by_name(demonstrations)
-    notes = _oddities(demonstrations, parts)
-    if task is not None:
-        with collecting_warnings(notes), closing(task.make_vec_env(1, seed=0)) as env:
+    notes, inferred = _oddities(demonstrations, parts), demonstrations.inferred
+    if run is not None:
+        inferred = next((row["inferred"] for row in reversed(run.evaluations()) if "inferred" in row), ())
+    elif task is not None:
+        with collecting_warnings(notes), closing(task.make_vec_env(TRIAL_ENVS, seed=0)) as env:
             warnings.filterwarnings("ignore", ".*actions never change")  # Among the notes already.
-            FittedDemonstrations(demonstrations, BaseAlgorithm._wrap_env(env, verbose=0))
+            inferred = _try_out(demonstrations, env)
     return {
         "episodes": len(demonstrations),
         "steps": demonstrations.n_steps,
@@ -32,8 +43,26 @@ def describe(demonstrations: Demonstrations, task: Task | None = None) -> dict[s
         "returns": episode_returns(demonstrations),
         "spaces": {name: _space_of(arrays) for name, arrays in parts.items()},
         "fits": None if task is None else task.env_id,
+        "inferred": list(inferred),
         "warnings": notes,
     }
+
+
+def _try_out(demonstrations: Demonstrations, env: VecEnv) -> tuple[str, ...]:
+    """Take training's first steps, without any update, and return what they show."""
+    env = BaseAlgorithm._wrap_env(env, verbose=0)
+    space = env.observation_space
+    arguments: dict[str, Any] = {"demonstrations": demonstrations, "keep_best": False, "seed": 0}
+    n_updates, n_steps = (0, TRIAL_IMAGE_STEPS) if has_images(space) else (TRIAL_UPDATES, TRIAL_STEPS)
+    policy = "MultiInputPolicy" if isinstance(space, spaces.Dict) else "MlpPolicy"
+    with torch_threads(None, space):
+        try:
+            model = SAIL(policy, env, n_steps=1 + n_steps // env.num_envs, pretrain_steps=n_updates, **arguments)
+        except DemonstrationError:
+            raise
+        except ValueError as error:
+            raise UsageError(str(error)) from error
+        return model.learn(n_steps, lambda *_: model.num_timesteps <= n_steps).inferred
 
 
 def arrays_by_name(demonstrations: Demonstrations) -> dict[str, list[np.ndarray]]:
@@ -59,6 +88,7 @@ def format_description(description: dict[str, Any]) -> str:
         rows.append((name, f"{tuple(space['shape'])} {space['dtype']}, from {space['min']:.4g} to {space['max']:.4g}"))
     if description["fits"]:
         rows.append(("fits", description["fits"]))
+    rows += [("inferred", sentence) for sentence in description["inferred"]]
     for evaluation in description.get("evaluations", ()):
         rows.append((f"at {evaluation['steps']:,} steps", f"return {format_scores(evaluation)}"))
     rows += [("warning", note) for note in description["warnings"]]

@@ -50,12 +50,11 @@ def load_policy(path: Path, trust: Trust) -> BasePolicy:
         data = json.loads(archive.read("data"))
         needed = ("policy_class", "policy_kwargs", "observation_space", "action_space")
         policy_class, policy_kwargs, *spaces = (_decode(path, data[name], trust) for name in needed)
-        if data.get("format_version") == 6:
-            upgrade_extractor(settings := {"policy_class": policy_class, "policy_kwargs": policy_kwargs})
-            policy_kwargs = settings["policy_kwargs"]
+        settings = {"format_version": data.get("format_version"), "policy_class": policy_class}
+        upgrade_extractor(settings := settings | {"policy_kwargs": policy_kwargs})
         offered = {"lr_schedule": ConstantSchedule(0.0), "use_sde": data.get("use_sde", False)}
         arguments = {name: offered[name] for name in offered.keys() & inspect.signature(policy_class).parameters}
-        policy = policy_class(*map(_convert_space, spaces), **arguments | policy_kwargs)
+        policy = policy_class(*map(_convert_space, spaces), **arguments | settings["policy_kwargs"])
         policy.load_state_dict(_read_weights(path, archive.read("policy.pth")))
         return policy
 

@@ -124,6 +124,13 @@ class RunFolder:
         record = {"format_version": FORMAT_VERSION, "command": command, "started": started}
         self._write_record(record | {"settings": None, "versions": _versions()}, settings)
 
+    def discard(self) -> None:
+        """Delete what a run wrote that was refused in its first steps."""
+        for folder in (self._checkpoints_path, self.tensorboard_path):
+            shutil.rmtree(folder, ignore_errors=True)
+        for file in (self._evaluations_path, self._demonstrations_path, self.path / RUN_FILE):
+            file.unlink(missing_ok=True)
+
     def extend(self, steps: int) -> None:
         """Raise the run's total of steps."""
         if steps < (total := self.settings.steps or 0):

@@ -11,17 +11,18 @@ from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
 
+from sb3_sail.common.migration import upgrade_source
+from sb3_sail.common.nested import merge
 from sb3_sail.common.observations import is_frame_stack
 from sb3_sail.defaults import PRESETS, SPRITE_FEATURES
 from sb3_sail.demonstrations import Demonstrations
 from sb3_sail.demonstrations.fitting import FittedDemonstrations
 from sb3_sail.experiments.algorithms import algorithm_class
-from sb3_sail.experiments.arguments import merge
 from sb3_sail.experiments.errors import UsageError
 from sb3_sail.experiments.evaluation import EVALUATION_SEED
 from sb3_sail.experiments.sources import DemonstrationSource
 from sb3_sail.experiments.tasks import Task
-from sb3_sail.imitation.reference import MAX_STATES
+from sb3_sail.imitation.comparison import MAX_STATES
 from sb3_sail.sprites import shows_ball
 
 # Constructor arguments that the run supplies itself, and the flags that set them.
@@ -116,8 +117,7 @@ class TrainSettings:
         task = Task(**data["task"] | {name: tuple(data["task"].get(name, ())) for name in ("imports", "wrappers")})
         source = data["demonstrations"]
         if source is not None:
-            source = source | {"locations": tuple(source["locations"])}
-            source.pop("trusted", None)  # Some run folders store it, and a file cannot grant it.
+            source = upgrade_source(source | {"locations": tuple(source["locations"])})
             source = DemonstrationSource(**source)
         data = data | {"task": task, "demonstrations": source}
         return cls(**data)

@@ -26,6 +26,9 @@ class DemonstrationSource:
     states_only: bool = False
     mask: str | None = None
     observation_keys: list[str] = field(default_factory=list)
+    endings: Any = None
+    shift: int = 0
+    stride: int = 1
 
     def load(self, trusted: bool = False, task: "Task | None" = None) -> Demonstrations:
         """The episodes, as the task's time limit cuts them."""
@@ -37,6 +40,9 @@ class DemonstrationSource:
             columns=self.columns,
             mask=self.mask,
             observation_keys=self.observation_keys,
+            endings=self.endings,
+            shift=self.shift,
+            stride=self.stride,
         )
         if task is not None and any(episode.unsplit for episode in demonstrations):
             from sb3_sail.demonstrations.fitting import time_limit_of  # Imports torch.

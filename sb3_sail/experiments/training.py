@@ -1,15 +1,18 @@
 """Training into a run folder, from the start or from its last checkpoint."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.logger import configure
 from stable_baselines3.common.vec_env import VecEnv
 
+from sb3_sail.base import STILL_THE_CLONE
 from sb3_sail.demonstrations import DemonstrationError, Demonstrations
 from sb3_sail.experiments.algorithms import algorithm_class
 from sb3_sail.experiments.arguments import build_arguments
@@ -54,7 +57,11 @@ def train(
         run = RunFolder.fresh(settings) if out is None else RunFolder(out)
         with run.locked():
             run.start(settings, command)
-            _learn(run, model, demonstrations, progress_bar, report)
+            try:
+                _learn(run, model, demonstrations, progress_bar, report)
+            except DemonstrationError:
+                run.discard()  # The mended command will want the same folder.
+                raise
     return run
 
 
@@ -111,7 +118,7 @@ def _new_model(settings: TrainSettings, env: VecEnv, demonstrations: Demonstrati
 
 
 def _learn(
-    run: RunFolder, model: BaseAlgorithm, demonstrations: Demonstrations | None, progress_bar: bool, report: Report
+    run: RunFolder, model: Any, demonstrations: Demonstrations | None, progress_bar: bool, report: Report
 ) -> None:
     checkpointer = Checkpointer(run, model, report)
     model.set_logger(configure(str(run.tensorboard_path), ["tensorboard", *(["stdout"] if model.verbose else [])]))
@@ -120,10 +127,14 @@ def _learn(
         run.save_demonstrations(demonstrations)
         remaining = checkpointer.total_steps - model.num_timesteps
         if remaining > 0 or not run.checkpoints():
-            model.learn(remaining, checkpointer, reset_num_timesteps=False, progress_bar=progress_bar)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", STILL_THE_CLONE)  # The command's report says so.
+                model.learn(remaining, checkpointer, reset_num_timesteps=False, progress_bar=progress_bar)
         if checkpointer.was_interrupted:
             raise KeyboardInterrupt
         checkpointer.finish()
+        for sentence in model.inferred:
+            report(sentence)
     except KeyboardInterrupt:
         raise RunInterrupted(run) from None
     finally:

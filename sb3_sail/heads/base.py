@@ -100,9 +100,9 @@ class Head(nn.Module, ABC):
         if self.readout == "ratio":
             query = self._centered_mean(self._after, self._mass * self._ratio)
         else:
-            shown = demonstrated()
-            mass = backward_td.absorbing_mass(shown.terminal, self._gamma)
-            query = self._centered_mean(self.features(shown) / self._scale, mass)
+            states = demonstrated()
+            mass = backward_td.absorbing_mass(states.terminal, self._gamma)
+            query = self._centered_mean(self.features(states) / self._scale, mass)
         return self.solver.gradient(query, th.zeros_like(self._mass), self._scores)
 
     @th.no_grad()

@@ -9,7 +9,8 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
 from sb3_sail.common.layers import BLOCK_ROWS
-from sb3_sail.common.observations import CHUNK_SIZE, has_images, take
+from sb3_sail.common.nested import take
+from sb3_sail.common.observations import CHUNK_SIZE, has_images
 
 N_PROJECTIONS = 4
 # A batched backward pass holds this many copies of the activations' gradients.

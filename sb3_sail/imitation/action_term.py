@@ -98,17 +98,17 @@ class ActionTerm:
         assert demonstrations.actions is not None
         self._policy, self._demonstrations, self._first_stages = policy, demonstrations, first_stages
         self._units = ActionUnits(policy) if isinstance(policy.action_space, spaces.Box) else None
-        self._actions = as_drawn(demonstrations.actions, policy)
+        self._actions, self._rows = as_drawn(demonstrations.actions, policy), demonstrations.useful_steps
 
     def __len__(self) -> int:
-        return len(self._actions)
+        return len(self._rows)
 
     def sample(self) -> tuple[PyTorchObs, Tensor]:
-        rows = random_rows(len(self._actions), BATCH_SIZE)
+        rows = self._rows[random_rows(len(self._rows), BATCH_SIZE)]
         if self._first_stages is not None:
             return {FIRST_STAGE: self._first_stages()[rows].float()}, self._actions[rows]
-        shown = self._demonstrations.observations(rows)
-        return to_tensors(shown, self._policy.observation_space, self._actions.device), self._actions[rows]
+        observations = self._demonstrations.observations(rows)
+        return to_tensors(observations, self._policy.observation_space, self._actions.device), self._actions[rows]
 
     def loss(self, policy: ActorCriticPolicy) -> Tensor:
         """Return the mean loss on a fresh sample."""

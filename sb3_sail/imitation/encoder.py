@@ -1,8 +1,8 @@
 """The vectors in which the ratio model, the heads and the critic see observations."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
-from itertools import accumulate
+from typing import Any
 
 import torch as th
 from gymnasium import spaces
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from sb3_sail.common.extractors import Extractor, preprocess
 from sb3_sail.common.layers import Standardizer
 from sb3_sail.common.observations import chunks, example, has_images
-from sb3_sail.imitation.landmarks import find_partners
+from sb3_sail.imitation.input_map import InputMap
 from sb3_sail.imitation.motion import N_MOTION_FEATURES, motion, require_frame_stack
 from sb3_sail.policies import has_fixed_features
 
@@ -31,12 +31,12 @@ class StateEncoder(nn.Module):
     batch, and the policy cannot raise the ratio by changing features.
 
     :param ratio_input: As ``SAIL``'s. With ``"motion"``, an encoding begins with that.
+    :param map_kwargs: Arguments for the ``InputMap``.
     """
 
     fitted: Tensor
-    partners: Tensor  # For each input, the one that it is measured from, or -1.
 
-    def __init__(self, policy: ActorCriticPolicy, ratio_input: str = "features") -> None:
+    def __init__(self, policy: ActorCriticPolicy, ratio_input: str, map_kwargs: dict[str, Any]) -> None:
         super().__init__()
         self.space, self.normalize_images = policy.observation_space, policy.normalize_images
         self.with_motion = ratio_input == "motion"
@@ -55,36 +55,22 @@ class StateEncoder(nn.Module):
         # Scaling up a network's nearly dead unit would only add noise. Observations may be in any units.
         self.standardizer = Standardizer((self.n_features,), min_spread=0.0 if self.extractor is None else 1e-2)
         self.register_buffer("fitted", th.tensor(False))
-        self.register_buffer("partners", th.full((self.n_features,), -1))
+        self.input_map = InputMap(self._input_names(), **map_kwargs)
 
-    def columns_of(self, inputs: Iterable[str | int]) -> list[int]:
-        """Return the entries of an encoding that hold these keys of a Dict, or these columns."""
-        by_name: dict[str | int, Sequence[int]] = {column: [column] for column in range(self.n_ratio_inputs)}
-        if isinstance(self.space, spaces.Dict) and self.extractor is None:
-            keys = sorted(self.space.keys())
-            stops = list(accumulate(spaces.flatdim(self.space[key]) for key in keys))
-            by_name |= {key: range(start, stop) for key, start, stop in zip(keys, [0, *stops], stops, strict=False)}
-        inputs = [inputs] if isinstance(inputs, str) else list(inputs)
-        if not inputs or any(name not in by_name for name in inputs):
-            keys = [name for name in by_name if isinstance(name, str)]
-            raise ValueError(
-                f"`ratio_kwargs['inputs']` must list columns from 0 to {self.n_ratio_inputs - 1}"
-                f"{f' or keys among {keys}' if keys else ''}, not {inputs}."
-            )
-        return [column for name in inputs for column in by_name[name]]
+    def _input_names(self) -> list[str]:
+        if self.extractor is not None:
+            return [f"features[{column}]" for column in range(self.n_ratio_inputs)]
+        parts = self.space.spaces if isinstance(self.space, spaces.Dict) else {"observations": self.space}
+        return [f"{key}[{column}]" for key in sorted(parts) for column in range(spaces.flatdim(parts[key]))]
 
-    def find_landmarks(self, episodes: Sequence[PyTorchObs], mask: Tensor) -> None:
-        """Pair up the inputs that meet in these episodes, among those that the mask lets through."""
-        columns = mask.nonzero()[:, 0]
-        for later, earlier in find_partners([self._flatten(episode)[:, columns] for episode in episodes]).items():
-            self.partners[columns[later]] = columns[earlier]
-
-    def fit(self, policy: ActorCriticPolicy, observations: PyTorchObs) -> None:
-        """Take the policy's present features, and standardise on these observations."""
+    def fit(self, policy: ActorCriticPolicy, observations: PyTorchObs, episodes: Sequence[PyTorchObs] = ()) -> None:
+        """Take the policy's present features, standardise on these observations, and fit the map to the episodes."""
         if self.extractor is not None:
             self.extractor.load_state_dict(_policy_features(policy).state_dict())
+        self.input_map.fit_gaps([self._flatten(episode) for episode in episodes])
         if not self.is_policys_own:
             self.standardizer.fit(self._measure(observations))
+        self.input_map.fit_view([self(episode) for episode in episodes])
         self.fitted.fill_(True)
 
     @property
@@ -95,8 +81,8 @@ class StateEncoder(nn.Module):
         return self.standardizer(self._measure(observations))
 
     def _measure(self, observations: PyTorchObs) -> Tensor:
-        flat, has_partner = self._flatten(observations), self.partners >= 0
-        return flat - flat[:, self.partners] * has_partner if has_partner.any() else flat
+        flat = self._flatten(observations)
+        return self.input_map.gaps(flat) if self.extractor is None else flat
 
     @th.no_grad()
     def _flatten(self, observations: PyTorchObs) -> Tensor:

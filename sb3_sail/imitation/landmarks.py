@@ -1,58 +1,55 @@
 """Finding the inputs that give a landmark's place, such as an object's or a goal's, and the inputs that go there.
 
 A demonstrator steers by the gap between a gripper and an object. From a few episodes a network cannot tell that from
-steering by where each of them happened to be, so cloning is shown the gap.
+steering by where each of them happened to be, so it is shown the gap.
 """
 
 from collections.abc import Sequence
 
-import torch as th
-from torch import Tensor
+import numpy as np
+from scipy.special import fdtr
 
-MIN_EPISODES = 4
-# Episodes are compared at so many even shares of their length.
-N_PHASES = 5
-# Until the first phase, a landmark moves by less than this share of its spread between episodes.
-MAX_DRIFT = 0.2
-# At some phase, the gap to a landmark has less than this share of the variance that chance would give it.
-MAX_MISS = 0.05
-# Two inputs whose gap never has more than this share are one thing, seen twice or a step apart.
-MIN_PARTING = 0.02
+# Something counts as found if unrelated inputs would show it, in any of the comparisons made, less often than this.
+FALSE_ALARMS = 0.001
+# A place's coordinates stand side by side. So the inputs next to a pair are one comparison, and not one of many.
+FALSE_ALARMS_BESIDE = 0.05
+N_PHASES = 5  # Episodes are compared at so many even shares of their length.
+# An input lies still, or two are one thing seen twice, if it moves by less than this share of its spread.
+STILL = 0.2
 
 
-def find_partners(episodes: Sequence[Tensor]) -> dict[int, int]:
+def find_partners(episodes: Sequence[np.ndarray]) -> dict[int, int]:
     """Return, for each input that meets an earlier one, the one it meets best. Of each pair, one is a landmark.
 
     :param episodes: The inputs in their own units, each of shape (steps, inputs).
     """
-    if len(episodes) < MIN_EPISODES:
-        return {}
-    phases = th.stack([each[th.linspace(0, len(each) - 1, 1 + N_PHASES).round().long()] for each in episodes])
-    drift = (phases[:, 1] - phases[:, 0]).square().mean(0).sqrt()
-    is_landmark = drift < MAX_DRIFT * phases[:, 0].std(0)
-    pairs = []
-    for landmark in is_landmark.nonzero()[:, 0].tolist():
-        misses = _misses(phases, landmark)
-        for other in (misses < MAX_MISS).nonzero()[:, 0].tolist():
-            pairs.append((float(misses[other]), max(landmark, other), min(landmark, other)))
-    return {later: earlier for _, later, earlier in sorted(pairs, reverse=True)}
+    phases = np.stack([each[np.linspace(0, len(each) - 1, 1 + N_PHASES).round().astype(int)] for each in episodes])
+    phases = phases.astype(float)
+    drift, spread = np.median(np.abs(phases[:, 1] - phases[:, 0]), 0), phases[:, 0].std(0, ddof=1)
+    is_rounding = spread <= 1e-6 * np.abs(phases).max((0, 1))
+    landmarks = np.flatnonzero((drift < STILL / 2 * spread) & ~is_rounding).tolist()
+    chances = {}
+    for landmark in landmarks:
+        of_each = _chances_of_meeting(phases, landmark)
+        for other in np.flatnonzero(of_each < FALSE_ALARMS_BESIDE).tolist():
+            chances[max(landmark, other), min(landmark, other)] = of_each[other]
+    pairs = {pair for pair, chance in chances.items() if chance * phases[0].size * len(landmarks) < FALSE_ALARMS}
+    while beside := {(later + by, earlier + by) for later, earlier in pairs for by in (-1, 1)} & chances.keys() - pairs:
+        pairs |= beside
+    return dict(sorted(pairs, key=lambda pair: (chances[pair], pair), reverse=True))
 
 
-def _misses(phases: Tensor, landmark: int) -> Tensor:
-    """Return by how much each input misses the landmark at its best phase. ``phases`` is (episodes, phases, inputs)."""
-    gaps = phases - phases[..., [landmark]]
-    shares = gaps.var(0) / (phases.var(0) + phases[..., [landmark]].var(0))
-    # A gap that also closes is better evidence, as when a goal has a wide tolerance.
-    sizes = gaps.square().mean(0).sqrt()
-    misses = (shares * sizes / sizes.amax(0)).nan_to_num(1.0).amin(0)
-    return misses.where((shares > MIN_PARTING).any(0), 1.0)
+@np.errstate(divide="ignore", invalid="ignore")
+def _chances_of_meeting(phases: np.ndarray, landmark: int) -> np.ndarray:
+    """Return how likely each input would be to come so near the landmark, at its best phase, if they were unrelated.
 
-
-def gap_matrix(episodes: Sequence[Tensor]) -> Tensor:
-    """Return ``M`` such that ``standardised @ M`` has each input's scaled gap to its partner in its place."""
-    inputs = th.cat(list(episodes))
-    spread, matrix = inputs.std(0), th.eye(inputs.shape[1], device=inputs.device)
-    for later, earlier in find_partners(episodes).items():
-        gap = (inputs[:, later] - inputs[:, earlier]).std()
-        matrix[later, later], matrix[earlier, later] = spread[later] / gap, -spread[earlier] / gap
-    return matrix
+    The difference of unrelated inputs varies as much as their sum does, so the ratio follows the F distribution.
+    ``phases`` has the shape (episodes, phases, inputs).
+    """
+    n, gaps = len(phases), phases - phases[..., [landmark]]
+    by_chance, squares = (phases + phases[..., [landmark]]).var(0, ddof=1), np.square(gaps).mean(0)
+    ratios = gaps.var(0, ddof=1) / by_chance
+    # The gap may be the same each time, as above an object, or be small, as at a goal with a wide tolerance.
+    chances = 2 * np.minimum(fdtr(n - 1, n - 1, ratios), fdtr(n, n - 1, squares / by_chance))
+    chances = np.nan_to_num(chances * (squares / squares.max(0)) ** 0.5, nan=1).min(0)  # And it closes.
+    return np.where((ratios > STILL**2 / 2).any(0), chances, 1)

@@ -43,8 +43,11 @@ class PolicyLoss:
         n = len(actions)
         action_term = self.action_term if self.action_coef else None
         if action_term is not None:  # One forward pass serves both kinds of step.
-            shown_observations, shown_actions = action_term.sample()
-            observations, actions = concatenate(observations, shown_observations), th.cat([actions, shown_actions])
+            demonstrated_observations, demonstrated_actions = action_term.sample()
+            observations, actions = (
+                concatenate(observations, demonstrated_observations),
+                th.cat([actions, demonstrated_actions]),
+            )
         distribution = self.policy.get_distribution(observations)
         terms = return_terms(distribution, actions)
         if action_term is not None:

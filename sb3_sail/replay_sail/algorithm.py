@@ -2,6 +2,7 @@
 
 import io
 import pathlib
+import warnings
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -22,7 +23,9 @@ from torch import Tensor
 from sb3_sail.backward_td import absorbing_mass
 from sb3_sail.base import ImitationAlgorithm
 from sb3_sail.common.arguments import require_count, require_range
-from sb3_sail.common.observations import require_finite, take, to_tensors
+from sb3_sail.common.nested import take
+from sb3_sail.common.observations import require_finite, to_tensors
+from sb3_sail.common.randomness import seeded_by_torch
 from sb3_sail.defaults import DEFAULTS
 from sb3_sail.imitation.action_term import ActionUnits, actions_to_tensor, as_drawn, buffer_range, for_environment
 from sb3_sail.imitation.ratio import BATCH_SIZE as RATIO_BATCH_SIZE
@@ -37,8 +40,6 @@ TRANSITIONS_PER_UPDATE = 8
 UPDATES_PER_ROUND = 4
 UPDATES_PER_POLICY_UPDATE = 2
 UPDATES_PER_LOG = 128
-# An untrained critic's slope, scaled to unit size, would undo the cloning.
-CRITIC_WARM_UP = 500
 # The ratio's denominator is the present policy's distribution, so it learns from the latest steps only.
 RATIO_WINDOW = 20_000
 # Values of about 10, which Adam reaches quickly and resolves finely.
@@ -65,13 +66,14 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
     :param replay_buffer_kwargs: Arguments for the replay buffer
     :param optimize_memory_usage: Store each observation once, as in SB3. An episode's last one is then lost
     :param n_steps: Steps in each TD target
+    :param critic_warm_up: Updates of the critic alone at the start. An untrained critic's slope would undo the cloning
     """
 
     action_space_types = (spaces.Box, spaces.Discrete)
     # Beyond the bounds the critic's slope goes on pushing, where SAIL's scores cancel.
     bounds_coef = 20.0
-    # The critic learns from judged steps too, so they cost less.
-    judged_share = 0.22
+
+    critic_warm_up: int
 
     def __init__(
         self,
@@ -113,6 +115,8 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         ratio_kwargs: dict[str, Any] | None = None,
         keep_best: bool | None = None,
         sparsity: float | None = None,
+        check_fit: bool | None = None,
+        critic_warm_up: int | None = None,
     ) -> None:
         given = dict(locals())
         OffPolicyAlgorithm.__init__(
@@ -156,6 +160,11 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
                 "`replay_buffer_class` cannot be HerReplayBuffer, which relabels the environment's rewards: "
                 "ReplaySAIL learns from the ratio, on runs of consecutive steps."
             )
+        if self.ent_coef and isinstance(self.action_space, spaces.Box):
+            # The critic sees only the mean action, so nothing would hold the noise back.
+            warnings.warn("With Box actions, ReplaySAIL's `ent_coef` has no effect. Use `noise_scale`.", stacklevel=5)
+            self.ent_coef = 0.0
+        require_count("critic_warm_up", self.critic_warm_up, 0)
         require_count("buffer_size", self.buffer_size)
         require_count("n_steps", self.n_steps)
 
@@ -186,15 +195,15 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         self.policy = self.policy_class(  # type: ignore[assignment]
             self.observation_space, self.action_space, self.lr_schedule, use_sde=self.use_sde, **self.policy_kwargs
         ).to(self.device)
-        # What SB3's off-policy loop asks of an actor under gSDE.
-        self.actor = SimpleNamespace(reset_noise=self._reset_noise, get_std=lambda: self.policy.log_std.exp())  # type: ignore[assignment]
 
     def _setup_model(self) -> None:
         super()._setup_model()
+        # What SB3's off-policy loop asks of an actor under gSDE.
+        self.actor = SimpleNamespace(reset_noise=self.learner.reset_noise, get_std=lambda: self.learner.log_std.exp())  # type: ignore[assignment]
         discrete = isinstance(self.action_space, spaces.Discrete)
         n_actions = self.policy.action_net.out_features if discrete else get_action_dim(self.action_space)
-        self.critic = Critic(self.reference.encoder.n_features, n_actions, len(TERMS), discrete).to(self.device)  # type: ignore[arg-type]
-        self._shown: EncodedStates | None = None
+        self.critic = Critic(self.comparison.encoder.n_features, n_actions, len(TERMS), discrete).to(self.device)  # type: ignore[arg-type]
+        self._demonstrated: EncodedStates | None = None
         self._minibatches: list[Minibatch] = []
 
     def learn(
@@ -209,12 +218,12 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         """Clone, on the first call only, then learn from the environment. ``learn(0)`` clones and stops."""
         if reset_num_timesteps or self._last_obs is None:
             cut_off_last_step(self._buffer)
-            self._shown, self._minibatches = None, []
-        with self._random_stream.active():
+            self._demonstrated, self._minibatches = None, []
+        with self._learning():
             total_timesteps, callback = self._setup_learn(
                 total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
             )
-            self._action_units = ActionUnits(self.policy) if isinstance(self.action_space, spaces.Box) else None
+            self._action_units = ActionUnits(self.learner) if isinstance(self.action_space, spaces.Box) else None
             callback.on_training_start(locals(), globals())
             while self.num_timesteps < total_timesteps:
                 arguments: Any = (self.env, callback, self.train_freq, self._buffer, self.action_noise)
@@ -230,11 +239,11 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         is_filling = (
             self._buffer.size() * self.n_envs < min(self.learning_starts, self.batch_size) and not self._buffer.full
         )
-        if self.keeper.steps <= self.learning_starts or is_filling:
+        if self.clock.steps <= self.learning_starts or is_filling:
             return 0
         if self.gradient_steps is not None:
             return self.gradient_steps if self.gradient_steps >= 0 else n_transitions
-        counted = self._unused_transitions + round(n_transitions * self._pace)
+        counted = self._unused_transitions + round(n_transitions * self.clock.step_weight)
         n_updates, self._unused_transitions = divmod(counted, TRANSITIONS_PER_UPDATE)
         return n_updates
 
@@ -264,19 +273,20 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         require_finite(self._last_obs, "observation", self.num_timesteps)
         # No warm-up with uniform actions: the cloned policy finds far better states.
         observations = to_tensors(self._last_obs, self.observation_space, self.device)
-        with th.no_grad(), self.keeper.learner.worn():
-            drawn = self.policy.get_distribution(observations).sample()
-        drawn = self._trials.act(self.policy, self._last_obs, observations, drawn)
+        with th.no_grad():
+            drawn = self.learner.get_distribution(observations).sample()
+        drawn = self.guard.act(observations, self._begins, drawn)
         actions = for_environment(drawn, self.policy)
         if self._action_units is None:
+            self._actions = actions
             return actions, actions
         if action_noise is not None:
-            noise = actions_to_tensor(np.broadcast_to(action_noise(), actions.shape), self.policy)
-            noise[self._trials.lent] = 0
+            noise = actions_to_tensor(np.broadcast_to(seeded_by_torch(action_noise), actions.shape), self.policy)
+            noise[self.guard.evaluating] = 0
             # The noise is a share of the range that the policy uses, which may be far less than the bounds allow.
             drawn = drawn.clamp(*action_bounds(self.policy)) + noise * self._action_units.half_range
             actions = for_environment(drawn, self.policy)
-        center, half_range = self._buffer_range
+        self._actions, (center, half_range) = actions, self._buffer_range
         return actions, (actions - center) / np.where(half_range > 0, half_range, 1)
 
     def _store_transition(
@@ -288,12 +298,8 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         dones: np.ndarray,
         infos: list[dict[str, Any]],
     ) -> None:
-        ends = [
-            infos[env]["terminal_observation"] for env in np.flatnonzero(dones) if "terminal_observation" in infos[env]
-        ]
-        for observations in (new_obs, *ends):
-            require_finite(observations, "observation", self.num_timesteps)
-        self._observe(new_obs, reward, dones, infos)
+        require_finite(new_obs, "observation", self.num_timesteps)
+        self._observe(self._actions, new_obs, reward, dones, infos)
         wrapper, self._vec_normalize_env = self._vec_normalize_env, self._normalizer
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
         self._vec_normalize_env = wrapper
@@ -304,22 +310,21 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         """Update the ratio, the critic and the policy, each at its own pace."""
         if not gradient_steps:
             return
-        with self.keeper.learner.worn():
+        with self._updating():
             for _ in range(gradient_steps):
                 self._minibatches = self._minibatches or self._start_round(batch_size)
                 batch = self._minibatches.pop()
                 self._update_critic(batch)
-                if self._n_updates >= CRITIC_WARM_UP and self._n_updates % UPDATES_PER_POLICY_UPDATE == 0:
-                    self._update_policy(batch, logging=self._n_updates % UPDATES_PER_LOG == 0)
+                since_warm_up = self._n_updates - self.critic_warm_up
+                if since_warm_up >= 0 and since_warm_up % UPDATES_PER_POLICY_UPDATE == 0:
+                    self._update_policy(batch, logging=since_warm_up % UPDATES_PER_LOG == 0)
                 self._n_updates += 1
-        if self._n_updates > CRITIC_WARM_UP:
-            self._average_weights()
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
     def _start_round(self, batch_size: int) -> list[Minibatch]:
         """Update the ratio, then draw the minibatches that use it. Their targets cost far less when made together."""
         runs = sample_runs(self._buffer, UPDATES_PER_ROUND * batch_size, self.n_steps, self._normalizer)
-        self.reference.fit_encoder(self.policy, runs.reached)
+        self.comparison.fit_encoder(runs.reached)
         self._update_ratio(logging=self._n_updates % UPDATES_PER_LOG < UPDATES_PER_ROUND)
         if self._action_units is None:
             actions = actions_to_tensor(runs.actions, self.policy)
@@ -327,22 +332,22 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
             center, half_range = self._buffer_range
             taken = center + half_range * runs.actions.reshape(-1, *center.shape)
             actions = self._action_units.scale(as_drawn(taken, self.policy))
-        whole = (runs.observations, self.reference.encoder(runs.observations), actions, self._targets(runs))
+        whole = (runs.observations, self.comparison.encoder(runs.observations), actions, self._targets(runs))
         parts = (slice(start, start + batch_size) for start in range(0, len(actions), batch_size))
         return [Minibatch(*(take(column, rows) for column in whole)) for rows in parts]
 
     def _update_ratio(self, logging: bool) -> None:
         if not self._needs_demonstrations:
             return
-        if logging or self._shown is None:
-            self._shown = self.reference.states()
-        self.reference.ratio_model.update(self._recent_states(RATIO_BATCH_SIZE), self._shown)
+        if logging or self._demonstrated is None:
+            self._demonstrated = self.comparison.states()
+        self.comparison.ratio_model.update(self._recent_states(RATIO_BATCH_SIZE), self._demonstrated)
         if logging:
-            self.reference.log_closeness(self.logger, self._recent_states(2048, newest=2048), self._shown)
+            self.comparison.log_closeness(self.logger, self._recent_states(2048, newest=2048), self._demonstrated)
 
     def _recent_states(self, n: int, newest: int = RATIO_WINDOW) -> EncodedStates:
-        runs = sample_runs(self._buffer, n, 1, self._normalizer, round(newest / self._pace))
-        return EncodedStates(self.reference.encoder(runs.reached), runs.terminal[0])
+        runs = sample_runs(self._buffer, n, 1, self._normalizer, round(newest / self.clock.step_weight))
+        return EncodedStates(self.comparison.encoder(runs.reached), runs.terminal[0])
 
     def _update_critic(self, batch: Minibatch) -> None:
         error = self.critic.update(batch.states, batch.actions, batch.targets, self.tau)
@@ -350,11 +355,11 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
 
     @th.no_grad()
     def _targets(self, runs: Runs) -> Tensor:
-        reached = self.reference.encoder(runs.reached)
+        reached = self.comparison.encoder(runs.reached)
         gain = reached.new_zeros(*runs.valid.shape, len(TERMS))
         if self._needs_demonstrations:
             # The ratio moves with the policy, so it is computed now and never stored.
-            ratio = self.reference.ratio_model.ratio(EncodedStates(reached, runs.terminal.flatten())).view_as(
+            ratio = self.comparison.ratio_model.ratio(EncodedStates(reached, runs.terminal.flatten())).view_as(
                 runs.valid
             )
             gain[..., 0] = ratio * absorbing_mass(runs.terminal, self.gamma)
@@ -363,7 +368,7 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
 
         batch_size = runs.valid.shape[1]
         last = (runs.valid.sum(0) - 1) * batch_size + th.arange(batch_size, device=self.device)
-        distribution = self.policy.get_distribution(take(runs.reached, last))
+        distribution = self.learner.get_distribution(take(runs.reached, last))
         if self._action_units is None:
             values = self.critic.action_values(reached[last], target=True)
             value_after = (distribution.distribution.probs[..., None] * values).sum(1)  # type: ignore[union-attr]
@@ -373,12 +378,12 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         return n_step_targets(GAIN_SCALE * gain, runs.valid, runs.terminal, value_after, self.gamma)
 
     def _update_policy(self, batch: Minibatch, logging: bool) -> None:
-        self.policy.set_training_mode(True)
+        self.learner.set_training_mode(True)
         self._update_learning_rate(self.policy.optimizer)
         self._scale_noise()
         observations, states, actions, _ = batch
-        with th.no_grad(), self.keeper.average.worn():
-            settled = self._output(self.policy.get_distribution(observations), len(states))
+        with th.no_grad():
+            settled = self._output(self.versions.average.get_distribution(observations), len(states))
 
         def return_terms(distribution: Distribution, _: Tensor) -> dict[str, Tensor]:
             output, coefs = self._output(distribution, len(states)), self._return_coefs.items()
@@ -390,7 +395,7 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         if logging:
             loss.log(self.logger, terms)
         loss.descend(self.policy.optimizer, terms)
-        self.policy.set_training_mode(False)
+        self.learner.set_training_mode(False)
 
     def _output(self, distribution: Distribution, n: int) -> Tensor:
         """Return the first rows' probabilities, or their Box actions as the critic takes them."""
@@ -410,7 +415,15 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
         return -(output * slope).sum(1).mean() / slope.square().sum(1).mean().sqrt().clamp_min(1e-8)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "actor", "_action_units", "_buffer_range", "_shown", "_minibatches"]
+        return [
+            *super()._excluded_save_params(),
+            "actor",
+            "_actions",
+            "_action_units",
+            "_buffer_range",
+            "_demonstrated",
+            "_minibatches",
+        ]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         names, tensors = super()._get_torch_save_params()

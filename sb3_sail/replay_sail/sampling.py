@@ -11,7 +11,8 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 
-from sb3_sail.common.observations import random_rows, take, to_tensors
+from sb3_sail.common.nested import take
+from sb3_sail.common.observations import random_rows, to_tensors
 
 
 class Runs(NamedTuple):

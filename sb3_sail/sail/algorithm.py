@@ -1,5 +1,6 @@
 """State Aware Imitation Learning, on-policy."""
 
+import inspect
 import math
 import warnings
 from functools import partial
@@ -19,8 +20,10 @@ from torch import Tensor
 
 from sb3_sail.base import ImitationAlgorithm
 from sb3_sail.common.arguments import require_arguments, require_choice, require_count, require_range
-from sb3_sail.common.extractors import Extractor, is_fixed
-from sb3_sail.common.observations import CHUNK_SIZE, concatenate, has_images, require_finite, take, to_tensors
+from sb3_sail.common.clock import Clock
+from sb3_sail.common.extractors import is_fixed
+from sb3_sail.common.nested import take
+from sb3_sail.common.observations import CHUNK_SIZE, concatenate, has_images, require_finite, to_tensors
 from sb3_sail.defaults import DEFAULTS, Row, completed
 from sb3_sail.demonstrations import Demonstrations
 from sb3_sail.heads import HEADS, Head, HeadContext, NeuralHead
@@ -64,13 +67,13 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     :param sparsity: Weight of a prior under which the clone uses few of its inputs
     :param pretrain_steps: Cloning updates before the first rollout. At 0 the policy and its inputs stay as given
     :param noise_scale: Multiplies the noise of Box actions from the first update on, or a schedule that does
-    :param average_last: A candidate is a running mean of the weights, over about this last share of all steps
-    :param keep_best: Whether the policy is the candidate that played nearest to the demonstrations, or the latest one
+    :param average_last: The policy is a running mean of the learner's weights, over about this last share of all steps
+    :param keep_best: Whether the policy stays the clone while that mean plays no better
+    :param check_fit: Whether to refuse demonstrations that do not move as the environment does in its first steps
     :param rollout_size: Transitions in a batch, over all environments, unless ``n_steps`` is given
     :param window_batches: The head and the ratio model learn from this many of the last batches
     :param surrogate: ``"least-squares"``, a natural-gradient step on all those batches, or PPO's ``"clipped"``
         loss on the newest
-    :param anchor_decay: As AdamW's weight decay, but towards the clone's weights
     :param ratio_input: What demonstrated and visited states are told apart by: the ``"features"`` that an
         ``Extractor`` chooses, ``"all"`` of them, or for a stack of grey frames its ``"motion"``
     :param freeze_convolutions: Whether only cloning trains an ``Extractor``'s first stage. Epochs then cost far less
@@ -85,7 +88,6 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     rollout_size: int
     window_batches: int
     surrogate: str
-    anchor_decay: float
     random_steps: int
     head_kwargs: dict[str, Any]
 
@@ -129,7 +131,6 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         noise_scale: float | Schedule | None = None,
         average_last: float | None = None,
         surrogate: str | None = None,
-        anchor_decay: float | None = None,
         ratio_input: str = "features",
         freeze_convolutions: bool = False,
         random_steps: int | None = None,
@@ -138,6 +139,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         window_batches: int | None = None,
         keep_best: bool | None = None,
         sparsity: float | None = None,
+        check_fit: bool | None = None,
     ) -> None:
         demonstrations = None if demonstrations is None else Demonstrations.load(demonstrations)
         given = dict(locals())
@@ -168,27 +170,21 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         self.normalize_advantage, self.target_kl, self.head_type = normalize_advantage, target_kl, head
         self.ratio_input, self.freeze_convolutions = ratio_input, freeze_convolutions
         self._default_n_steps: int | None = None
-        defaults = completed(DEFAULTS["SAIL"]["always"], DEFAULTS["SAIL"][self._situation(given)])
-        self._take_arguments(defaults if head in ("mlp", NeuralHead) else defaults | {"head_kwargs": {}}, given)
+        self._take_arguments(self._defaults(demonstrations), given)
         if _init_setup_model:
             self._setup_model()
 
-    def _situation(self, given: Row) -> str:
-        """Return the name of the row of defaults that applies."""
-        clones = given["pretrain_steps"] != 0
-        if given["demonstrations"] is None or self.env is None:
-            return "always"
-        if not given["demonstrations"].has_actions:
-            return "no actions" if clones else "always"
-        if isinstance(self.action_space, spaces.Box):
-            return "Box actions"
-        if not clones or given["reward_coef"]:
-            return "always"
-        cls: Any = self.policy_kwargs.get("features_extractor_class")
-        if isinstance(cls, type) and issubclass(cls, Extractor):
-            extractor = cls(self.observation_space, **self.policy_kwargs.get("features_extractor_kwargs") or {})
-            return "fixed features" if is_fixed(extractor) else "discrete actions"
-        return "discrete actions"
+    def _defaults(self, demonstrations: Demonstrations | None) -> Row:
+        rows = DEFAULTS["SAIL"]
+        has_box_actions = isinstance(getattr(self, "action_space", None), spaces.Box)
+        defaults = completed(rows["always"], rows["Box actions" if has_box_actions else "discrete actions"])
+        if demonstrations is not None and not demonstrations.has_actions:
+            defaults = completed(rows["always"], rows["no actions"])
+        head = HEADS.get(self.head_type) if isinstance(self.head_type, str) else self.head_type
+        accepted = inspect.signature(head).parameters if isinstance(head, type) and issubclass(head, NeuralHead) else {}
+        return defaults | {
+            "head_kwargs": {key: value for key, value in defaults["head_kwargs"].items() if key in accepted}
+        }
 
     def _change_arguments(self, changes: Row) -> None:
         if "head" in changes and changes.pop("head") not in (self.head_type, self._head_class):
@@ -211,7 +207,6 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
             require_range("clip_range", self.clip_range, 0)
         if self.target_kl is not None:
             require_range("target_kl", self.target_kl, 0, exclusive=True)
-        require_range("anchor_decay", self.anchor_decay, 0)
         require_choice("surrogate", self.surrogate, SURROGATES)
         require_choice("ratio_input", self.ratio_input, ("features", "all", "motion"))
         if not (isinstance(self.head_type, type) and issubclass(self.head_type, Head)):
@@ -225,18 +220,22 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     def _setup_policy(self) -> None:
         # Also after `load`, which may bring another number of environments.
         if self.n_steps == self._default_n_steps:
-            self.n_steps = self._default_n_steps = math.ceil(self.rollout_size / (self.n_envs * self._pace))
+            self.n_steps = self._default_n_steps = math.ceil(
+                self.rollout_size / (self.n_envs * Clock(self.n_envs).step_weight)
+            )
         super()._setup_policy()
+        if isinstance(self.action_space, spaces.Box):  # Drawn actions are fractions, also for an integer Box.
+            self.rollout_buffer.action_space = spaces.Box(-np.inf, np.inf, self.action_space.shape)
 
     def _setup_model(self) -> None:
         super()._setup_model()
         self.clip_range = FloatSchedule(self.clip_range)
         frozen = self._frozen_parameters()
-        self._learning = {name: parameter for name, parameter in self._actor.items() if parameter not in frozen}
-        n_parameters, encoder = sum(p.numel() for p in self._learning.values()), self.reference.encoder
+        self._trained = {name: parameter for name, parameter in self.versions.actor.items() if parameter not in frozen}
+        n_parameters, encoder = sum(p.numel() for p in self._trained.values()), self.comparison.encoder
         context = HeadContext(self.observation_space, encoder.n_features, n_parameters, self.device)
         self.head = self._head_class(context, **self.head_kwargs).to(self.device)
-        self._estimator = GradientEstimator(self.head, self.reference, self.window_batches, self._pace)
+        self._estimator = GradientEstimator(self.head, self.comparison, self.window_batches, self.clock)
         self._random_states = RandomStates(encoder.n_ratio_inputs, self.device)
         # Old images would take much memory, and a pass through the CNN each.
         keeps_images = has_images(self.observation_space) and not has_fixed_features(self.policy)
@@ -246,7 +245,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     def _frozen_parameters(self) -> set[Tensor]:
         if not self.freeze_convolutions:
             return set()
-        if (stage := first_stage_of(self.policy)) is None:
+        if (stage := first_stage_of(self.learner)) is None:
             raise ValueError(
                 "`freeze_convolutions` needs SAIL's own policy on an Extractor, such as sb3_sail.cnn.SmallCNN, "
                 f"not {type(self.policy).__name__} on {type(self.policy.pi_features_extractor).__name__}."
@@ -255,7 +254,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
 
     @property
     def _caches_first_stage(self) -> bool:
-        stage = first_stage_of(self.policy)
+        stage = first_stage_of(self.learner)
         return stage is not None and (self.freeze_convolutions or is_fixed(stage))
 
     def learn(
@@ -268,7 +267,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         progress_bar: bool = False,
     ) -> SelfSAIL:
         """Clone, on the first call only, then learn from the environment. ``learn(0)`` clones and stops."""
-        with self._random_stream.active():
+        with self._learning():
             return super().learn(
                 total_timesteps, callback, log_interval, tb_log_name, reset_num_timesteps, progress_bar
             )
@@ -283,18 +282,19 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         self._first_stages: list[PyTorchObs] = []
         values = th.zeros(env.num_envs, 1, device=self.device)  # The buffer and callbacks expect some.
         if self.use_sde:
-            self._reset_noise(env.num_envs)
+            self.learner.reset_noise(env.num_envs)
         callback.on_rollout_start()
+        self.versions.take_edits()
         self._is_random_batch = self._is_random_plays_turn()
 
         for n_steps in range(n_rollout_steps):
             if self.use_sde and self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0:
-                self._reset_noise(env.num_envs)
+                self.learner.reset_noise(env.num_envs)
             require_finite(self._last_obs, "observation", self.num_timesteps)
             obs_tensor = to_tensors(self._last_obs, self.observation_space, self.device)
             self._notes.seen.append(obs_tensor)
             drawn, log_probs = self._draw(obs_tensor)
-            self._notes.explored.append(~self._trials.lent)
+            self._notes.explored.append(~self.guard.evaluating)
             clipped_actions = for_environment(drawn, self.policy)
             actions = drawn.cpu().numpy().reshape(clipped_actions.shape)
             new_obs, rewards, dones, infos = env.step(clipped_actions)
@@ -305,8 +305,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
                 return False
 
             self._update_info_buffer(infos, dones)
-            self._notes.note(n_steps, new_obs, dones, infos, self.num_timesteps)
-            self._observe(new_obs, rewards, dones, infos)
+            self._notes.note(n_steps, self._observe(clipped_actions, new_obs, rewards, dones, infos))
             rollout_buffer.add(self._last_obs, actions, rewards, self._last_episode_starts, values, log_probs)  # type: ignore[arg-type]
             self._last_obs, self._last_episode_starts = new_obs, dones  # type: ignore[assignment]
 
@@ -317,36 +316,34 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
 
     def _is_random_plays_turn(self) -> bool:
         # It takes turns with the policy, so that a short run still learns.
-        has_room = 2 * len(self._random_states) < self.keeper.steps
+        has_room = 2 * len(self._random_states) < self.clock.steps
         return has_room and len(self._random_states) < self.random_steps and "state" in self._return_coefs
 
     @th.no_grad()
     def _draw(self, observations: PyTorchObs) -> tuple[Tensor, Tensor]:
         """Return an action for each environment, and its log-likelihood."""
         if self._is_random_batch:  # No policy learns from these, so they need no likelihood.
-            drawn = as_drawn(np.array([self.action_space.sample() for _ in range(self.n_envs)]), self.policy)
+            drawn = as_drawn(np.array([self.action_space.sample() for _ in range(self.n_envs)]), self.learner)
             log_probs = th.zeros(self.n_envs, device=self.device)
-            return self._trials.act(self.policy, self._last_obs, observations, drawn), log_probs
-        if self._caches_first_stage:
-            observations = self.policy.first_stage(observations)  # type: ignore[operator]
-            self._first_stages.append(observations)
-        with self.keeper.learner.worn():
-            distribution = self.policy.get_distribution(observations)
+        else:
+            if self._caches_first_stage:
+                observations = self.learner.first_stage(observations)  # type: ignore[operator]
+                self._first_stages.append(observations)
+            distribution = self.learner.get_distribution(observations)
             drawn = distribution.sample()
             log_probs = distribution.log_prob(drawn)
-        return self._trials.act(self.policy, self._last_obs, observations, drawn), log_probs
+        return self.guard.act(observations, self._begins, drawn), log_probs
 
     def train(self) -> None:
         """One iteration on the rollout just collected."""
         rollout = self._read_rollout()
         if self._is_random_batch:
-            encoded = self.reference.encoder(rollout.observations)
+            encoded = self.comparison.encoder(rollout.observations)
             self._random_states.add(EncodedStates(encoded, rollout.terminal).take(rollout.after[rollout.explored]))
         elif rollout.explored.any():
-            with self.keeper.learner.worn():
+            with self._updating():
                 self._improve(rollout)
                 self._scale_noise()
-            self._average_weights()
 
     def _improve(self, rollout: Rollout) -> None:
         seen = concatenate(*self._first_stages) if self._first_stages else rollout.observations
@@ -360,27 +357,30 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     def _read_rollout(self) -> Rollout:
         rewards = self.rollout_buffer.rewards if self.reward_coef else np.zeros_like(self.rollout_buffer.rewards)
         rollout = self._notes.read(self.rollout_buffer, self._last_obs, rewards)
-        self.reference.fit_encoder(self.policy, rollout.observations)
+        self.comparison.fit_encoder(rollout.observations)
         return rollout
 
     def _scores(self, seen: PyTorchObs, rows: Tensor) -> Scores:
         buffer = self.rollout_buffer
-        actions, log_probs = actions_to_tensor(buffer.actions, self.policy), buffer.to_torch(buffer.log_probs).flatten()
-        return Scores(self.policy, list(self._learning.values()), take(seen, rows), actions[rows], log_probs[rows])
+        actions, log_probs = (
+            actions_to_tensor(buffer.actions, self.learner),
+            buffer.to_torch(buffer.log_probs).flatten(),
+        )
+        return Scores(self.learner, list(self._trained.values()), take(seen, rows), actions[rows], log_probs[rows])
 
     def _encode(self, rollout: Rollout, seen: PyTorchObs) -> Tensor:
-        if not self.reference.encoder.is_policys_own:
-            return self.reference.encoder(rollout.observations)
+        if not self.comparison.encoder.is_policys_own:
+            return self.comparison.encoder(rollout.observations)
         # The first stage has run on all but the last observations already.
-        rest = self.policy.first_stage(take(rollout.observations, slice(rollout.before.numel(), None)))  # type: ignore[operator]
-        second_stage = self.policy.pi_features_extractor.stages()[1]  # type: ignore[operator]
+        rest = self.learner.first_stage(take(rollout.observations, slice(rollout.before.numel(), None)))  # type: ignore[operator]
+        second_stage = self.learner.pi_features_extractor.stages()[1]  # type: ignore[operator]
         return second_stage(concatenate(seen, rest)[FIRST_STAGE])  # type: ignore[index]
 
     def _update_ratio(self) -> None:
         if self._needs_demonstrations:
-            shown = self.reference.states()
-            self._estimator.update_ratio(shown, self._random_states.read() if self.random_steps else None)
-            self.reference.log_closeness(self.logger, self._estimator.batch.visited, shown)
+            demonstrated = self.comparison.states()
+            self._estimator.update_ratio(demonstrated, self._random_states.read() if self.random_steps else None)
+            self.comparison.log_closeness(self.logger, self._estimator.batch.visited, demonstrated)
 
     def _read_out(self, term: str, coef: float, steps: Steps) -> Gradient:
         gradient = self._estimator.read_out(term, steps.importance)
@@ -389,15 +389,15 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
 
     def _ascend(self, steps: Steps, gradients: dict[str, Gradient]) -> None:
         clip_range = self._scheduled(self.clip_range)
-        surrogate = SURROGATES[self.surrogate](steps, gradients, list(self._learning.values()), clip_range)
+        surrogate = SURROGATES[self.surrogate](steps, gradients, list(self._trained.values()), clip_range)
         loss = self._policy_loss()
         self._update_learning_rate(self.policy.optimizer)
-        self.policy.set_training_mode(True)
+        self.learner.set_training_mode(True)
         for _ in range(self.n_epochs):
             self._n_updates += 1
             if not self._run_epoch(loss, surrogate):
                 break
-        self.policy.set_training_mode(False)
+        self.learner.set_training_mode(False)
 
         for name, value in surrogate.figures().items():
             self.logger.record(name, value.item())
@@ -408,7 +408,9 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
     def _draw_rows(self, steps: Steps) -> Tensor:
-        return th.randperm(len(steps.actions), device=self.device)[: round(self.n_steps * self.n_envs * self._pace)]
+        return th.randperm(len(steps.actions), device=self.device)[
+            : round(self.n_steps * self.n_envs * self.clock.step_weight)
+        ]
 
     def _run_epoch(self, loss: PolicyLoss, surrogate: Surrogate) -> bool:
         """Pass over as many steps as a batch has, and return whether the policy is still within ``target_kl``."""
@@ -418,9 +420,6 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
             if self.target_kl is not None and surrogate.divergence() > 1.5 * self.target_kl:
                 return False
             loss.descend(optimizer, terms)
-            if self.anchor_decay:
-                share = min(1.0, self.anchor_decay * optimizer.param_groups[0]["lr"])
-                self.keeper.learner.blend(self.keeper.clone.values, share, spared=self._actor.get("log_std"))
         return True
 
     def state_distribution_gradient(self, observations: np.ndarray | dict[str, np.ndarray]) -> dict[str, Tensor]:
@@ -431,14 +430,12 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         """
         if not self._estimator.is_solved:
             raise ValueError("The head is solved on recent experience, so it needs one rollout first: call `learn`.")
-        self.policy.set_training_mode(False)
-        with self.keeper.learner.worn():
-            flat = self._estimator.gradient_at(self.policy.obs_to_tensor(observations)[0])
-        parts = flat.split([parameter.numel() for parameter in self._learning.values()], 1)
-        return {name: part.unflatten(1, p.shape) for (name, p), part in zip(self._learning.items(), parts, strict=True)}
+        flat = self._estimator.gradient_at(self.learner.obs_to_tensor(observations)[0])
+        parts = flat.split([parameter.numel() for parameter in self._trained.values()], 1)
+        return {name: part.unflatten(1, p.shape) for (name, p), part in zip(self._trained.items(), parts, strict=True)}
 
     def _excluded_save_params(self) -> list[str]:
-        rebuilt = ["_learning", "_estimator", "_recent_steps"]
+        rebuilt = ["_trained", "_estimator", "_recent_steps"]
         return [*super()._excluded_save_params(), *rebuilt, "_first_stages", "_notes", "_is_random_batch"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:

@@ -8,7 +8,9 @@ from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
-from sb3_sail.common.observations import map_observations, require_finite, take, to_tensors
+from sb3_sail.common.nested import map_arrays, take
+from sb3_sail.common.observations import to_tensors
+from sb3_sail.common.steps import Step
 
 
 class Rollout(NamedTuple):
@@ -39,20 +41,18 @@ class StepNotes:
         self.explored: list[np.ndarray] = []
         self.seen: list[PyTorchObs] = []  # As the policy saw them, so that they cross to the device only once.
 
-    def note(self, time: int, new_obs: Any, dones: np.ndarray, infos: list[dict[str, Any]], num_timesteps: int) -> None:
-        for env in np.flatnonzero(dones).tolist() if self._absorbing else ():
-            last = infos[env].get("terminal_observation", take(new_obs, env))
-            require_finite(last, "last observation of an episode", num_timesteps)
+    def note(self, time: int, step: Step) -> None:
+        for env in np.flatnonzero(step.done).tolist() if self._absorbing else ():
             self._steps.append((time, env))
-            self._observations.append(last)
-            self._terminal.append(not infos[env].get("TimeLimit.truncated", False))
+            self._observations.append(take(step.after, [env]))
+            self._terminal.append(bool(step.terminal[env]))
 
     def read(self, buffer: RolloutBuffer, last_obs: Any, rewards: np.ndarray) -> Rollout:
         """Join the full buffer, the observations that follow it, and the episodes' ends."""
         n_envs, n_steps = buffer.n_envs, buffer.buffer_size * buffer.n_envs
         parts = [last_obs, *self._observations]
         tensors = [*self.seen, *(to_tensors(part, buffer.observation_space, buffer.device) for part in parts)]
-        observations = map_observations(lambda *rows: th.cat([row.to(rows[0].dtype) for row in rows]), *tensors)
+        observations = map_arrays(lambda *rows: th.cat([row.to(rows[0].dtype) for row in rows]), *tensors)
 
         before = np.arange(n_steps).reshape(-1, n_envs)
         after, done = before + n_envs, np.zeros_like(before, dtype=bool)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch as th
 from torch import Tensor, nn
 
+from sb3_sail.common.migration import upgrade_tracker_weights
+
 TRACKED_FRAMES = 3
 MAX_PADDLES = 2
 N_OBJECTS = 1 + MAX_PADDLES  # The ball comes first.
@@ -66,7 +68,7 @@ class BallTracker(nn.Module):
         self.register_buffer("across", th.zeros(MAX_PADDLES, 2))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        state_dict.pop(prefix + "fitted_for_flight", None)  # Format 6 has it, and never needs it.
+        upgrade_tracker_weights(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         self.has_ball = bool(self.across.any())
 

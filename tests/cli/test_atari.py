@@ -174,5 +174,5 @@ def test_in_training_only_a_lost_life_is_terminal(game, n_terminal, n_cut_off, w
 def test_single_frames_fit_a_vector_environment_that_stacks_by_itself():
     shown = random_game("Pong")
     model = SAIL("CnnPolicy", gym.make_vec("ALE/Pong-v5", 2), demonstrations=shown)
-    stack = model.reference.demonstrations.observations(np.array([50]))[0]
+    stack = model.comparison.demonstrations.observations(np.array([50]))[0]
     np.testing.assert_array_equal(stack, shown[0].observations[47:51, ..., 0])

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
@@ -114,3 +115,39 @@ def test_mistakes(refused, pendulum, line_run):
     assert "--overwrite" in refused(f"inspect {pendulum} --plot {pendulum}")
     assert "--env cannot be used with a run" in refused(f"inspect {line_run} --env CartPole-v1")
     assert "missing.npz" in refused("inspect missing.npz")
+
+
+@pytest.fixture
+def late_log(command):
+    """Swings of Pendulum, with each action stored beside the observation that it led to."""
+    (episode,) = Demonstrations.record(lambda seen: 2 * np.sin(3 * seen[:1] + seen[2]), "Pendulum-v1", 1, seed=0)
+    np.savez("late.npz", observations=episode.observations[1:], actions=episode.actions)
+    return "late.npz --env Pendulum-v1"
+
+
+def test_a_recording_that_does_not_fit_is_refused_with_the_flag_that_mends_it(command, refused, late_log):
+    assert "--shift" in refused(f"inspect {late_log}")
+    assert command(f"inspect {late_log} --shift 1 --json").json["fits"] == "Pendulum-v1"
+
+
+def test_train_refuses_it_too_and_leaves_the_folder_free(command, refused, late_log):
+    line = f"train --demos {late_log} --steps 2048 --set pretrain_steps=20 --eval-episodes 1 --no-progress --out run"
+    assert "shift=1" in refused(line)
+    command(f"{line} --shift 1")
+    assert RunFolder("run").settings.demonstrations.shift == 1
+
+
+def test_inspect_and_train_say_how_episodes_without_a_flag_ended(command):
+    episodes = Demonstrations.record(lambda seen: 2 * int(seen[1] >= 0), "MountainCar-v0", 2, seed=0)
+    Demonstrations([replace(episode, terminated=False) for episode in episodes]).save("log.npz")
+    source, conclusion = "log.npz --env MountainCar-v0", "so they count as terminated"
+    assert conclusion in command(f"inspect {source}").out
+    quick = "--steps 4096 --set pretrain_steps=300 --eval-episodes 1 --no-progress"
+    assert conclusion in command(f"train --demos {source} {quick} --out run").out
+    assert conclusion in command("inspect run").out
+    assert command("inspect log.npz --endings terminated --json").json["terminated"] == 2
+
+
+def test_it_lists_the_boundaries_that_were_inferred(command):
+    np.savez("flat.npz", observations=np.zeros((25, 3)), actions=np.zeros((25, 1)))
+    assert "time limit" in command("inspect flat.npz --env Pendulum-v1 --env-arg max_episode_steps=10").out

@@ -238,7 +238,7 @@ def test_help_does_not_import_torch(start):
 @pytest.mark.parametrize(("flag", "steps"), [("", 66), ("--steps 128", 128)])
 def test_a_run_that_was_given_no_steps_ends_once_it_has_settled(command, train_line, monkeypatch, flag, steps):
     monkeypatch.setitem(PRESETS["default"]["sail"], "steps", 132)
-    monkeypatch.setattr("sb3_sail.imitation.keeper.Keeper.has_settled", lambda _: True)
+    monkeypatch.setattr("sb3_sail.imitation.guard.Guard.has_settled", lambda _: True)
     command(f"{train_line.replace('--steps 128', flag)} --out run")
     assert RunFolder("run").is_finished() and RunFolder("run").evaluations()[-1]["steps"] == steps
     command("train --resume run --steps 192")

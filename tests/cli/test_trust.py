@@ -16,7 +16,7 @@ import torch as th
 import yaml
 from stable_baselines3 import PPO
 
-from sb3_sail.experiments.arguments import merge
+from sb3_sail.common.nested import merge
 from sb3_sail.experiments.model_files import load_model, load_policy
 from sb3_sail.experiments.trust import Trust
 from tests.released.write import HERE as RELEASED

@@ -15,8 +15,9 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.vec_env import SubprocVecEnv
 
 from sb3_sail import SAIL, DemonstrationError, ReplaySAIL
+from sb3_sail.common.soap import Soap
 from sb3_sail.defaults import DEFAULTS
-from sb3_sail.heads import Head
+from sb3_sail.heads import Head, NeuralHead
 from tests.toys import IMAGE, STEPS, TORQUE, VECTOR, Log, Noise, learns, quick, random_demonstrations, weights
 
 
@@ -83,8 +84,7 @@ def test_with_nothing_to_clone_it_explores_more_unless_told_otherwise():
 
     usual = first_noise(shown, noise_scale=1)
     assert first_noise(shown.without_actions()) == pytest.approx(3 * usual, rel=0.02)
-    for told in ({"noise_scale": 1}, {"pretrain_steps": 0}):
-        assert first_noise(shown.without_actions(), **told) == pytest.approx(usual, rel=0.02)
+    assert first_noise(shown.without_actions(), noise_scale=1) == pytest.approx(usual, rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -93,8 +93,8 @@ def test_with_nothing_to_clone_it_explores_more_unless_told_otherwise():
         ("Box actions", TORQUE, {}),
         ("no actions", TORQUE, {"demonstrations": random_demonstrations(Noise()).without_actions()}),
         ("discrete actions", spaces.Discrete(2), {}),
-        ("always", spaces.Discrete(2), {"reward_coef": 1}),
-        ("always", spaces.Discrete(2), {"pretrain_steps": 0}),
+        ("discrete actions", spaces.Discrete(2), {"reward_coef": 1}),
+        ("discrete actions", spaces.Discrete(2), {"pretrain_steps": 0}),
         ("Box actions", TORQUE, {"surrogate": "clipped", "gamma": 0.9, "ratio_kwargs": {"ending_cost": 7}}),
     ],
 )
@@ -105,9 +105,18 @@ def test_the_defaults_follow_the_demonstrations_yield_to_arguments_and_are_saved
     SAIL("MlpPolicy", env, **{"demonstrations": random_demonstrations(env)} | arguments).save(tmp_path / "model")
     model = SAIL.load(tmp_path / "model")
     rows = [DEFAULTS["SAIL"]["always"], DEFAULTS["SAIL"][situation], arguments]
-    for name in ("surrogate", "gamma", "learning_rate", "ent_coef", "anchor_decay"):
+    for name in ("surrogate", "gamma", "learning_rate", "ent_coef"):
         assert getattr(model, name) == [row[name] for row in rows if name in row][-1]
     assert model.ratio_kwargs == {key: value for row in rows for key, value in row.get("ratio_kwargs", {}).items()}
+
+
+def test_other_arguments_do_not_change_the_defaults():
+    class Subclass(NeuralHead):
+        pass
+
+    model = quick(SAIL, head=Subclass, policy_kwargs={"optimizer_kwargs": {"eps": 1e-5}})
+    assert model.head_kwargs == quick(SAIL).head_kwargs != {}
+    assert isinstance(model.policy.optimizer, Soap) and model.policy.optimizer.defaults["eps"] == 1e-5
 
 
 def test_every_default_is_an_argument(algorithm):
@@ -148,32 +157,14 @@ def test_a_smaller_clip_range_moves_the_policy_less(surrogate):
     assert divergence(0.01) < divergence(0.4) / 2
 
 
-def test_entropy_widens_the_policy(algorithm):
-    plain, widened = (quick(algorithm, ent_coef=coef).learn(STEPS).policy.log_std for coef in (0, 100))
+def test_entropy_widens_the_policy():
+    plain, widened = (quick(SAIL, ent_coef=coef).learn(STEPS).policy.log_std for coef in (0, 100))
     assert (widened > plain).all()
 
 
 def test_weight_decay_shrinks_the_policy(algorithm):
     plain, decayed = (weights(quick(algorithm, weight_decay=decay).learn(STEPS).policy) for decay in (0, 10))
     assert decayed.norm() < plain.norm()
-
-
-def test_anchor_decay_undoes_its_share_of_a_step():
-    def step(anchor_decay):
-        one_update = {"n_steps": 32, "batch_size": 32, "n_epochs": 1, "learning_rate": 0.01}
-        model = quick(SAIL, anchor_decay=anchor_decay, **one_update).learn(0)
-        cloned = weights(model.policy.action_net)
-        return weights(model.learn(32).policy.action_net) - cloned
-
-    free = step(0)
-    assert free.norm() > 0
-    th.testing.assert_close(step(25), 0.75 * free)
-    assert step(1000).norm() == 0
-
-
-def test_anchor_decay_spares_the_noise():
-    model = quick(SAIL, anchor_decay=1e12, learning_rate=1e-9, noise_scale=3).learn(STEPS)
-    assert model.policy.log_std.exp().tolist() == pytest.approx([3 * 0.4] * 2)
 
 
 def test_the_gradient_is_clipped(algorithm):
@@ -195,7 +186,7 @@ def test_replay_makes_one_update_for_eight_transitions(n_envs, gradient_steps, e
     assert model.learn(80)._n_updates == expected
 
 
-def test_buffer_classes_are_used(short_warm_up):
+def test_buffer_classes_are_used():
     class Rollouts(RolloutBuffer): ...
 
     class Replays(ReplayBuffer): ...
@@ -251,7 +242,7 @@ def test_a_bad_argument_is_named(algorithm, name, value):
         (SAIL, {"head_kwargs": {"momentum": 1}}, "momentum.*must"),
         (SAIL, {"head": "linear", "head_kwargs": {"solver": "newton"}}, "solver"),
         (SAIL, {"head": "linear", "head_kwargs": {"features": lambda _: th.ones(5)}}, "features.*shape"),
-        (SAIL, {"anchor_decay": -1}, "`anchor_decay` must"),
+        (SAIL, {"check_fit": "no"}, "`check_fit` must"),
         (SAIL, {"surrogate": "kl"}, "`surrogate` must be one of 'clipped', 'least-squares'"),
         (SAIL, {"gae_lambda": 2}, "`gae_lambda`"),
         (SAIL, {"demonstrations": None, "reward_coef": 0}, "nothing to learn from"),

@@ -74,7 +74,7 @@ def test_load_applies_the_heads_and_the_ratio_models_arguments():
     model = quick(SAIL).learn(STEPS)
     changes = {"head_kwargs": {"learning_rate": 0.25, "momentum": 0.125}, "ratio_kwargs": {"learning_rate": 0.5}}
     loaded = SAIL.load(saved(model), Noise(), demonstrations=model.demonstrations, head="mlp", **changes).learn(32)
-    head, ratio = (part.optimizer.param_groups[0] for part in (loaded.head, loaded.reference.ratio_model))
+    head, ratio = (part.optimizer.param_groups[0] for part in (loaded.head, loaded.comparison.ratio_model))
     assert (head["lr"], head["betas"][0], ratio["lr"]) == (0.25, 0.125, 0.5)
     assert loaded.head_kwargs["weight_decay"] == model.head_kwargs["weight_decay"]
 
@@ -178,8 +178,8 @@ class Offsets(Extractor):
 def test_a_users_extractor_is_fitted_run_once_a_state_and_chooses_what_the_ratio_sees():
     shown = reaching()
     model = quick(SAIL, Reach(), demonstrations=shown, policy_kwargs={"features_extractor_class": Offsets}).learn(32)
-    extractor = model.policy.features_extractor
-    assert extractor.scale == max(np.abs(episode["observations"][1:]).max() for episode in shown)
+    extractor = model.learner.features_extractor
+    assert model.policy.features_extractor.scale == max(np.abs(episode["observations"][1:]).max() for episode in shown)
     extractor.n_rows = 0
     model.learn(32)
     assert extractor.n_rows == 32 + 2  # The rollout, an episode's end and the last state: no demonstrated step again.

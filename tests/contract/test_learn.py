@@ -62,14 +62,14 @@ def test_a_callback_that_returns_false_stops_it_and_it_can_go_on(algorithm):
     assert model.learn(STEPS).num_timesteps == STEPS
 
 
-def test_without_judging_the_policy_is_the_running_mean_of_the_learners_weights(algorithm, monkeypatch):
-    monkeypatch.setattr("sb3_sail.replay_sail.algorithm.STIFFNESS", 0)  # Or the mean would steer the learner.
+def test_without_the_guard_the_policy_is_the_running_mean_of_the_learners_weights(algorithm):
     pace = {"n_steps": 16} if algorithm is SAIL else {"train_freq": 16, "gradient_steps": 4}
-    plain, averaged = (quick(algorithm, **pace, average_last=share).learn(0) for share in (0, 0.5))
-    expected = weights(plain.policy)
+    model = quick(algorithm, **pace, average_last=0.5).learn(0)
+    expected = weights(model.policy)
     for steps in range(16, 129, 16):
-        expected.lerp_(weights(plain.learn(16, reset_num_timesteps=False).policy), 16 / (16 + steps / 4))
-    th.testing.assert_close(weights(averaged.learn(128, reset_num_timesteps=False).policy), expected)
+        expected.lerp_(weights(model.learn(16, reset_num_timesteps=False).learner), 16 / (16 + steps / 4))
+    th.testing.assert_close(weights(model.policy), expected)
+    assert not th.allclose(weights(model.learner), expected)
 
 
 def test_sb3s_own_callbacks(algorithm, tmp_path):
@@ -109,7 +109,8 @@ def test_tensorboard_has_every_figure_on_one_axis(algorithm, tmp_path):
     last = events.Scalars("time/fps")[-1].step
     for tag in expected:
         assert all(np.isfinite(event.value) for event in events.Scalars(tag)), tag
-        assert last - 32 <= events.Scalars(tag)[-1].step <= 2 * STEPS, tag
+        # ReplaySAIL works out its costlier figures less often than this run is long.
+        assert (last - 32 if algorithm is SAIL else 1) <= events.Scalars(tag)[-1].step <= 2 * STEPS, tag
     assert events.Scalars("sail/action_loss")[0].step == 0
 
 
@@ -207,7 +208,7 @@ def test_a_singular_solve_is_harmless(features):
         (SAIL, Noise(), {"head": "linear", "head_kwargs": {"solver": "td", "readout": "demonstrations"}}),
     ],
 )
-def test_no_tensor_is_made_on_the_default_device(algorithm, env, arguments, short_warm_up):
+def test_no_tensor_is_made_on_the_default_device(algorithm, env, arguments):
     model = quick(algorithm, env, keep_best=True, **arguments)
     # A tensor made without naming its device would have no data here, as it would be on the wrong side of a GPU.
     with th.device("meta"):
@@ -228,11 +229,11 @@ def test_a_model_moves_between_devices(algorithm, tmp_path):
 @pytest.mark.parametrize("limit", [1e-3, 1e3])
 def test_the_gradient_is_clipped_as_torch_clips_it(algorithm, limit):
     model = quick(algorithm, max_grad_norm=limit).learn(0)
-    parameters = list(model._actor.values())
+    parameters = list(model.versions.actor.values())
     copies = [parameter.detach().clone() for parameter in parameters]
     for copy in copies:
         copy.grad = th.randn_like(copy)
     term = sum((parameter * copy.grad).sum() for parameter, copy in zip(parameters, copies, strict=True))
-    model._policy_loss().descend(model.policy.optimizer, {"linear": term})
+    model._policy_loss().descend(th.optim.SGD(parameters), {"linear": term})
     th.nn.utils.clip_grad_norm_(copies, limit)
     th.testing.assert_close([p.grad for p in parameters], [copy.grad for copy in copies], rtol=1e-4, atol=0)

@@ -85,7 +85,7 @@ def test_training_resumes_in_a_new_process_with_all_that_was_learned(algorithm, 
     learner = "head" if algorithm is SAIL else "critic"
     resumed = algorithm.load(tmp_path / "resumed", device="cpu")
     assert resumed.num_timesteps == 2 * STEPS
-    for name in (f"{learner}.optimizer", "reference.ratio_model.optimizer"):
+    for name in (f"{learner}.optimizer", "comparison.ratio_model.optimizer"):
         before, after = (x.get_parameters()[name]["state"][0]["step"] for x in (model, resumed))
         assert 0 < before < after
 
@@ -104,11 +104,11 @@ def test_the_linear_head_comes_back_and_needs_one_rollout(head_kwargs):
 def test_the_zip_has_a_version_and_neither_demonstrations_nor_buffers(algorithm):
     model = quick(algorithm).learn(STEPS)
     data = json.loads(zipfile.ZipFile(saved(model)).read("data"))
-    assert data["format_version"] == 7
+    assert data["format_version"] == 8
     assert not {"demonstrations", "rollout_buffer", "replay_buffer"} & set(data)
     longer = quick(algorithm, demonstrations=[model.demonstrations] * 100).learn(STEPS)
     assert len(saved(longer).read()) == pytest.approx(len(saved(model).read()), abs=2000)
-    model.format_version = 8
+    model.format_version = 9
     with pytest.raises(ValueError, match="Upgrade"):
         algorithm.load(saved(model))
 

@@ -12,8 +12,8 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
+from sb3_sail.common.nested import map_arrays
 from sb3_sail.demonstrations import DemonstrationError, Demonstrations, Episode
-from sb3_sail.demonstrations.episode import map_arrays
 
 ROWS = np.arange(12.0).reshape(6, 2)
 

@@ -15,8 +15,8 @@ from stable_baselines3.common.vec_env import (
     VecTransposeImage,
 )
 
+from sb3_sail.common.nested import map_arrays, take
 from sb3_sail.demonstrations import DemonstrationError, Demonstrations, Episode
-from sb3_sail.demonstrations.episode import map_arrays, take_rows
 from sb3_sail.demonstrations.fitting import FittedDemonstrations
 
 
@@ -50,11 +50,11 @@ class Noise(gym.Env):
     def reset(self, *, seed=None, options=None):
         self.length += 1
         self.time = 0
-        return take_rows(self.source.sample(), 0), {}
+        return take(self.source.sample(), 0), {}
 
     def step(self, action):
         self.time += 1
-        return take_rows(self.source.sample(), 0), 7.0, self.time == self.length, False, {}
+        return take(self.source.sample(), 0), 7.0, self.time == self.length, False, {}
 
 
 def bare(observation_space, action_space=None):
@@ -98,9 +98,9 @@ def shown_by(env, n_steps):
     before, after = [], []
     observation = env.reset()
     for _ in range(n_steps):
-        before.append(map_arrays(np.copy, take_rows(observation, 0)))
+        before.append(map_arrays(np.copy, take(observation, 0)))
         observation, _, dones, infos = env.step(np.zeros(1, dtype=int))
-        after.append(map_arrays(np.copy, infos[0]["terminal_observation"] if dones[0] else take_rows(observation, 0)))
+        after.append(map_arrays(np.copy, infos[0]["terminal_observation"] if dones[0] else take(observation, 0)))
     return (map_arrays(lambda *rows: np.stack(rows), *seen) for seen in (before, after))
 
 
@@ -119,9 +119,9 @@ def test_a_bare_recording_equals_what_the_wrappers_showed(space_name, order):
     fitted = FittedDemonstrations(record_bare(SPACES[space_name]()), env)
     before, after = shown_by(env, 12)
     rows = np.random.default_rng(0).permutation(np.arange(24) % 12)
-    assert_same(fitted.observations(rows), take_rows(before, rows))
-    assert_same(fitted.next_observations(rows), take_rows(after, rows))
-    assert_same(fitted.observations(rows[:0]), take_rows(before, rows[:0]))
+    assert_same(fitted.observations(rows), take(before, rows))
+    assert_same(fitted.next_observations(rows), take(after, rows))
+    assert_same(fitted.observations(rows[:0]), take(before, rows[:0]))
     assert np.flatnonzero(fitted.episode_starts).tolist() == [0, 3, 7]
     assert np.flatnonzero(fitted.terminals).tolist() == [2, 6, 11]
 
@@ -251,7 +251,7 @@ def test_each_normalizer_is_fitted_to_what_reaches_it_unless_frozen():
     inner = frozen_normalize(bare(SPACES["dict"]()))
     mean = inner.obs_rms["joints"].mean.copy()
     outer = VecNormalize(VecFrameStack(inner, 2), norm_obs_keys=["joints"])
-    episodes = [Episode(take_rows(e.observations, slice(-1)), e.actions) for e in record_bare(SPACES["dict"]())]
+    episodes = [Episode(take(e.observations, slice(-1)), e.actions) for e in record_bare(SPACES["dict"]())]
     fitted = FittedDemonstrations(Demonstrations(episodes), outer)
     fitted.fit_normalizers()
     joints = fitted.observations(np.arange(12))["joints"]

@@ -17,8 +17,8 @@ from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
 from stable_baselines3.common.buffers import DictReplayBuffer, ReplayBuffer
 
+from sb3_sail.common.nested import map_arrays, take
 from sb3_sail.demonstrations import DemonstrationError, Demonstrations, Episode, readers
-from sb3_sail.demonstrations.episode import map_arrays, take_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
 
@@ -47,7 +47,7 @@ STEPS = {
 def assert_episodes(loaded, expected=EPISODES, has_last=True):
     for found, episode in zip(loaded, expected, strict=True):
         assert (found.n_steps, found.terminated) == (episode.n_steps, episode.terminated)
-        observations = take_rows(episode.observations, slice(episode.n_steps + has_last))
+        observations = take(episode.observations, slice(episode.n_steps + has_last))
         map_arrays(np.testing.assert_allclose, observations, found.observations)
         np.testing.assert_allclose(found.actions, episode.actions, atol=1e-6)
         np.testing.assert_allclose(found.rewards, episode.rewards)
@@ -438,7 +438,7 @@ def test_a_missing_library_gives_the_install_command(write, module, tmp_path, mo
     [
         (STEPS | {"actions": STEPS["actions"][:8]}, "8 actions"),
         (STEPS | {"rewards": np.where(np.arange(10) == 6, np.nan, 0)}, "NaN in the rewards, at step 2 of episode 2"),
-        (take_rows(STEPS, slice(0)), "no steps"),
+        (take(STEPS, slice(0)), "no steps"),
         ({"x": [1], "y": [2]}, r"\['x', 'y'\].*expected 'observations'"),
     ],
 )

@@ -51,10 +51,10 @@ def test_what_a_rollout_convolves_lines_up_with_its_buffer():
 def test_convolved_demonstrations_are_scored_as_their_frames_are():
     model = on_frames(pretrain_steps=30).learn(0)
     losses = []
-    for cached in (None, model.reference.first_stages):
+    for cached in (None, model.comparison.first_stages):
         th.manual_seed(0)
         observations, actions = (
-            action_term := ActionTerm(model.policy, model.reference.demonstrations, cached)
+            action_term := ActionTerm(model.policy, model.comparison.demonstrations, cached)
         ).sample()
         losses.append(action_term.losses(model.policy.get_distribution(observations), actions))
     th.testing.assert_close(*losses, atol=1e-2, rtol=0)
@@ -94,14 +94,14 @@ def test_new_demonstrations_replace_the_encoded_ones():
     model = on_frames(**BOTH).learn(STEPS)
     model.demonstrations = random_demonstrations(Noise(STACK, spaces.Discrete(3)))[1:2]
     model.learn(STEPS)
-    shown = model.reference.states().encoded
-    th.testing.assert_close(shown, model.reference.encoder(model.reference.observations()[0]))
+    shown = model.comparison.states().encoded
+    th.testing.assert_close(shown, model.comparison.encoder(model.comparison.observations()[0]))
 
 
 def test_a_cnns_clone_is_the_mean_of_the_second_half_of_cloning(algorithm, monkeypatch):
     model = on_frames(algorithm, pretrain_steps=6)
     step, passed = PolicyLoss.descend, []
-    monkeypatch.setattr(PolicyLoss, "descend", lambda *given: (step(*given), passed.append(weights(model.policy))))
+    monkeypatch.setattr(PolicyLoss, "descend", lambda *given: (step(*given), passed.append(weights(model.learner))))
     th.testing.assert_close(weights(model.learn(0).policy), th.stack(passed[3:]).mean(0))
 
 

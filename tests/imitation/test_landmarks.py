@@ -3,7 +3,7 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_sail import SAIL, Demonstrations
-from sb3_sail.imitation.landmarks import find_partners, gap_matrix
+from sb3_sail.imitation.landmarks import find_partners
 from tests.toys import Noise, quick
 
 HAND, THING, GOAL, CLOCK, HAND_BEFORE = range(5)
@@ -18,7 +18,7 @@ def carrying(thing, goal):
 
 
 def episodes(n=5):
-    return [th.tensor(carrying(*places)) for places in np.random.default_rng(0).uniform(-1, 1, (n, 2))]
+    return [carrying(*places) for places in np.random.default_rng(0).uniform(-1, 1, (n, 2))]
 
 
 def test_inputs_that_meet_at_a_landmark_are_partners():
@@ -27,19 +27,9 @@ def test_inputs_that_meet_at_a_landmark_are_partners():
     assert partners[THING] == HAND and partners[GOAL] in (HAND, THING) and partners[HAND_BEFORE] in (THING, GOAL)
 
 
-def test_there_are_none_where_nothing_lies_still_or_episodes_are_few():
-    walks = list(th.randn(5, 100, 20, generator=th.Generator().manual_seed(0)).cumsum(1))
-    assert find_partners(walks) == find_partners(episodes(3)) == {}
-
-
-def test_the_matrix_gives_standardised_gaps():
-    def standardised(values):
-        return (values - values.mean(0)) / values.std(0)
-
-    inputs = th.cat(episodes())
-    found = standardised(inputs) @ gap_matrix(episodes())
-    th.testing.assert_close(found[:, THING], standardised(inputs[:, THING] - inputs[:, HAND]))
-    th.testing.assert_close(found[:, CLOCK], standardised(inputs[:, CLOCK]))
+def test_there_are_none_where_nothing_lies_still():
+    walks = list(th.randn(5, 100, 20, generator=th.Generator().manual_seed(0)).cumsum(1).numpy())
+    assert find_partners(walks) == {}
 
 
 def cloned(**arguments):
@@ -48,19 +38,17 @@ def cloned(**arguments):
         return {"observations": states, "actions": np.tanh(3 * gap)}
 
     env = Noise(spaces.Box(-9, 9, (5,)), spaces.Box(-1, 1, (1,)))
-    demos = Demonstrations.load([shown(states.numpy()) for states in episodes()])
+    demos = Demonstrations.load([shown(states) for states in episodes()])
     return quick(SAIL, env, demonstrations=demos, pretrain_steps=400, **arguments).learn(1, lambda *_: False)
 
 
-def test_the_gap_lets_the_clone_steer_where_no_thing_ever_lay(monkeypatch):
-    def error():
+def test_the_gap_lets_the_clone_steer_where_no_thing_ever_lay():
+    def error(**arguments):
         states = carrying(0.3, -0.2) + np.float32([2, 2, 2, 0, 2])
         wanted = np.tanh(3 * (states[:, THING] - states[:, HAND]))
-        return np.abs(cloned().predict(states, deterministic=True)[0][:, 0] - wanted).mean()
+        return np.abs(cloned(**arguments).predict(states, deterministic=True)[0][:, 0] - wanted).mean()
 
-    with_gaps = error()
-    monkeypatch.setattr("sb3_sail.imitation.landmarks.MIN_EPISODES", 99)
-    assert with_gaps < 0.7 * error()
+    assert error() < 0.7 * error(ratio_kwargs={"follow_goals": False})
 
 
 def test_the_ratio_model_sees_no_change_when_the_whole_scene_moves():
@@ -71,5 +59,5 @@ def test_the_ratio_model_sees_no_change_when_the_whole_scene_moves():
 
 
 def test_landmarks_are_found_among_the_inputs_that_the_user_names():
-    partners = cloned(ratio_kwargs={"inputs": [THING, GOAL, CLOCK]}).reference.encoder.partners
+    partners = cloned(ratio_kwargs={"inputs": [THING, GOAL, CLOCK]}).input_map.partners
     assert partners.tolist() == [-1, -1, THING, -1, -1]

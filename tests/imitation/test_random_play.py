@@ -11,8 +11,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_sail import SAIL, Demonstrations
+from sb3_sail.imitation.input_map import InputMap
 from sb3_sail.imitation.ratio import EncodedStates, RatioModel
-from sb3_sail.imitation.view import StateView
 from tests.toys import IMAGE, TORQUE, VECTOR, Noise, learns, quick, weights
 
 BATCH = 32
@@ -60,7 +60,7 @@ def one_hot_states(counts):
 def test_the_ratio_is_taken_against_the_mixture_and_has_a_mean_of_one_where_the_policy_goes():
     th.manual_seed(0)
     visited, shown, random = [5, 4, 1], [4, 4, 2], [1, 2, 7]
-    model = RatioModel(StateView(3), gradient_penalty=0.0, ending_cost=0.0, ceiling=10.0)
+    model = RatioModel(InputMap(["x"] * 3), gradient_penalty=0.0, ending_cost=0.0, ceiling=10.0)
     estimates = []
     for _ in range(800):
         model.update(*map(one_hot_states, (visited, shown, random)))
@@ -74,7 +74,7 @@ def test_the_ratio_is_taken_against_the_mixture_and_has_a_mean_of_one_where_the_
 def test_the_policy_copies_a_demonstrators_misses_unless_it_has_seen_random_play(random_steps, fewest, most):
     shown_actions = iter(([0] * 7 + [1, 2, 3]) * 20)  # It misses 30%.
     demonstrations = Demonstrations.record(lambda _: next(shown_actions), Catch(), 2)
-    arguments = {"n_steps": 64, "n_epochs": 1, "learning_rate": 5e-4, "ent_coef": 0, "anchor_decay": 0, "gamma": 0.5}
+    arguments = {"n_steps": 64, "n_epochs": 1, "learning_rate": 5e-4, "ent_coef": 0, "gamma": 0.5}
     arguments |= {
         "pretrain_steps": 100,
         "random_steps": random_steps,

@@ -7,11 +7,11 @@ import gymnasium as gym
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from torch.utils._pytree import tree_map
 
 from sb3_sail import SAIL, Demonstrations, ReplaySAIL
 from sb3_sail.cli import main
 from sb3_sail.cnn import SmallCNN
-from sb3_sail.demonstrations.episode import map_arrays
 from sb3_sail.sprites import SpriteFeatures
 from tests.ball_game import Catch
 from tests.toys import Noise, quick, random_demonstrations
@@ -60,8 +60,8 @@ def demonstrations_for(make_env):
 
 def outputs(model):
     """Return what the model computes on the first demonstrated states."""
-    observations = map_arrays(lambda rows: rows[:8].copy(), model.demonstrations[0].observations)
-    distribution = model.policy.get_distribution(map_arrays(th.tensor, observations))
+    observations = tree_map(lambda rows: rows[:8].copy(), model.demonstrations[0].observations)
+    distribution = model.policy.get_distribution(tree_map(th.tensor, observations))
     acts = distribution.mode() if hasattr(model.policy, "log_std") else distribution.distribution.logits
     return {"policy": acts.detach().numpy(), "log_ratio": model.log_ratio(observations)}
 

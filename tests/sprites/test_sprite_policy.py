@@ -18,7 +18,7 @@ FRAMES = np.random.default_rng(0).integers(256, size=(2, *STACK.shape), dtype=np
 def on_sprites(algorithm=SAIL, n_envs=1, policy_kwargs=None, **arguments):
     env = make_vec_env(lambda: Noise(STACK, spaces.Discrete(3)), n_envs)
     arguments["demonstrations"] = random_demonstrations(Noise(STACK, spaces.Discrete(3)))
-    arguments |= {"random_steps": 0} if algorithm is SAIL else {}
+    arguments |= {"surrogate": "least-squares"} if algorithm is SAIL else {}
     policy_kwargs = {"features_extractor_class": SpriteFeatures} | (policy_kwargs or {})
     return quick(algorithm, env, "CnnPolicy", policy_kwargs=policy_kwargs, **arguments)
 
@@ -47,20 +47,15 @@ def test_the_features_kept_from_a_rollout_are_those_of_its_frames():
     rollout = model._read_rollout()
     assert rollout.terminal.any()
     kept = model._estimator.batch.states.encoded
-    th.testing.assert_close(kept, model.reference.encoder(rollout.observations), atol=1e-3, rtol=0)
+    th.testing.assert_close(kept, model.comparison.encoder(rollout.observations), atol=1e-3, rtol=0)
 
 
 def test_frames_given_as_floats_are_left_as_they_are():
     model = on_sprites().learn(STEPS)
-    for read in (model.policy.extract_features, model.reference.encoder):
+    for read in (model.policy.extract_features, model.comparison.encoder):
         frames = th.tensor(FRAMES, dtype=th.float32)
         th.testing.assert_close(read(frames), read(th.tensor(FRAMES)))
         np.testing.assert_array_equal(frames, FRAMES)
-
-
-def test_the_units_are_relu_unless_others_are_asked_for():
-    assert on_sprites().policy.activation_fn is th.nn.ReLU
-    assert on_sprites(policy_kwargs={"activation_fn": th.nn.ELU}).policy.activation_fn is th.nn.ELU
 
 
 def test_the_policy_learns_from_older_batches_too():
@@ -101,10 +96,10 @@ def test_it_learns_on_a_gpu():
 
 def test_demonstrations_are_encoded_once_and_as_the_encoder_would(monkeypatch):
     model, sizes = on_sprites(), []
-    first_stage = model.policy.first_stage
-    monkeypatch.setattr(model.policy, "first_stage", lambda frames: sizes.append(len(frames)) or first_stage(frames))
+    first_stage = model.learner.first_stage
+    monkeypatch.setattr(model.learner, "first_stage", lambda frames: sizes.append(len(frames)) or first_stage(frames))
     model.learn(STEPS).learn(STEPS)
-    reference = model.reference
-    assert sizes.count(reference.demonstrations.n_steps) == 1
-    frames, terminal = reference.observations()
-    th.testing.assert_close(tuple(reference.states()), (reference.encoder(frames), terminal), atol=1e-2, rtol=0)
+    comparison = model.comparison
+    assert sizes.count(comparison.demonstrations.n_steps) == 1
+    frames, terminal = comparison.observations()
+    th.testing.assert_close(tuple(comparison.states()), (comparison.encoder(frames), terminal), atol=1e-2, rtol=0)

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
-from sb3_sail.demonstrations.episode import DemonstrationError, Episode, map_arrays, take_rows
+from sb3_sail.common.nested import map_arrays, take
+from sb3_sail.demonstrations.episode import DemonstrationError, Episode
 from sb3_sail.demonstrations.readers.options import ReadOptions, damaged, require
 from sb3_sail.demonstrations.splitting import split
 from sb3_sail.demonstrations.vocabulary import choose_keys, natural_order
@@ -42,7 +43,7 @@ def read_episode_rows(batches: Iterable[Any], keys: dict[str, str]) -> list[Epis
     for batch in batches:
         for row in range(batch.num_rows):
             cells = {role: to_numpy(batch[key].slice(row, 1), key) for role, key in keys.items()}
-            episodes += split(take_rows(cells, 0), "one")
+            episodes += split(take(cells, 0), "one")
     return episodes
 
 

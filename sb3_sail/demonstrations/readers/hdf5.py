@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from sb3_sail.common.nested import map_arrays
 from sb3_sail.demonstrations.boundaries import goes_on
-from sb3_sail.demonstrations.episode import DemonstrationError, Episode, map_arrays, named_arrays
+from sb3_sail.demonstrations.episode import DemonstrationError, Episode, named_arrays
 from sb3_sail.demonstrations.episode_rows import Extent
 from sb3_sail.demonstrations.readers.options import ReadOptions, require
 from sb3_sail.demonstrations.splitting import split

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from sb3_sail.demonstrations.episode import DemonstrationError, Episode, take_rows
+from sb3_sail.common.nested import take
+from sb3_sail.demonstrations.episode import DemonstrationError, Episode
 from sb3_sail.demonstrations.splitting import split
 
 # Fewer scaled actions than this may all lie within narrower bounds by chance.
@@ -23,7 +24,7 @@ def read_replay_buffer(buffer: Any) -> list[Episode]:
     for env in range(buffer.n_envs):
         stored = {name: getattr(buffer, name, None) for name in ("observations", "next_observations", "rewards")}
         stored |= {"dones": buffer.dones, "timeouts": buffer.timeouts, "episode_terminals": buffer.dones}
-        arrays = take_rows({role: values for role, values in stored.items() if values is not None}, (rows, env))
+        arrays = take({role: values for role, values in stored.items() if values is not None}, (rows, env))
         episodes += split(arrays | {"actions": actions[:, env]})
     return episodes
 

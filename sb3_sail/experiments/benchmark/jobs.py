@@ -12,7 +12,8 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from sb3_sail.experiments.arguments import merge, parse_value
+from sb3_sail.common.nested import merge
+from sb3_sail.experiments.arguments import parse_value
 from sb3_sail.experiments.benchmark.reports import Row
 from sb3_sail.experiments.errors import UsageError, require
 from sb3_sail.experiments.run_folder import RunFolder

@@ -7,8 +7,8 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 import numpy as np
 
+from sb3_sail.common.nested import map_arrays
 from sb3_sail.demonstrations import Demonstrations, Episode
-from sb3_sail.demonstrations.episode import map_arrays
 from sb3_sail.experiments.arguments import parse_value
 from sb3_sail.experiments.errors import UsageError, require
 from sb3_sail.experiments.media.video import check_window

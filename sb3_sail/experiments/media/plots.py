@@ -12,7 +12,8 @@ import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.preprocessing import preprocess_obs
 
-from sb3_sail.common.observations import leaves, map_observations, row_chunks, take
+from sb3_sail.common.nested import map_arrays, take
+from sb3_sail.common.observations import leaves, row_chunks
 from sb3_sail.demonstrations import Demonstrations
 from sb3_sail.demonstrations.fitting import FittedDemonstrations
 from sb3_sail.experiments.agents import Agent
@@ -53,10 +54,10 @@ def plot_run(agent: Agent, demonstrations: Demonstrations, path: Path) -> None:
         fitted = FittedDemonstrations(demonstrations, BaseAlgorithm._wrap_env(env, verbose=0))
         shown = fitted.observations(_spread_rows(fitted.n_steps, MAX_STATES))
         batches = [model.policy.obs_to_tensor(batch)[0] for batch in [shown, *_visited_states(agent)]]
-        states = map_observations(lambda *parts: th.cat(parts).cpu(), *batches)
+        states = map_arrays(lambda *parts: th.cat(parts).cpu(), *batches)
         _draw_states(axes["states"], preprocess_obs(states, model.observation_space), len(leaves(shown)[0]))
         try:
-            reliance = input_reliance(model, map_observations(th.Tensor.numpy, states))
+            reliance = input_reliance(model, map_arrays(th.Tensor.numpy, states))
         except ValueError:
             for name in ("inputs", "ratio"):
                 axes[name].set(title="No ratio yet: it is learned from rollouts", xticks=[], yticks=[])
@@ -154,7 +155,7 @@ def _visited_states(agent: Agent) -> list[Any]:
     def watch(episode: int, env: Any, observation: Any) -> None:
         n_seen = next(counts)
         if (slot := n_seen - 1 if n_seen <= MAX_STATES else int(rng.integers(n_seen))) < MAX_STATES:
-            kept[slot] = map_observations(np.copy, observation)
+            kept[slot] = map_arrays(np.copy, observation)
 
     evaluate(agent.model, agent.task, PLAYED_EPISODES, agent.normalization, watcher=watch)
     return list(kept.values())

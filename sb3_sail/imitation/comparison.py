@@ -1,7 +1,6 @@
 """The demonstrations, and how the states that the policy visits compare with them."""
 
 import inspect
-import math
 from typing import Any
 
 import numpy as np
@@ -13,23 +12,23 @@ from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
 from sb3_sail.common.arguments import require_arguments
-from sb3_sail.common.observations import has_images, leaves, random_rows, tabulate, to_tensors
+from sb3_sail.common.observations import has_images, leaves, random_rows, spread_out, tabulate, to_tensors
 from sb3_sail.demonstrations import Demonstrations
 from sb3_sail.demonstrations.fitting import FittedDemonstrations
 from sb3_sail.imitation.encoder import StateEncoder
+from sb3_sail.imitation.input_map import InputMap
 from sb3_sail.imitation.ratio import EncodedStates, RatioModel, demonstration_distance
-from sb3_sail.imitation.view import StateView
 from sb3_sail.policies import FIRST_STAGE
 
 # Longer demonstrations are sampled, so that an iteration's cost does not grow with them.
 MAX_STATES = 2048
 MAX_IMAGES = 32_768
-# The view is fitted to so many episodes at most, spread over all, and play is compared with them.
+# The map is fitted to so many episodes at most, spread over all, and play is compared with them.
 MAX_EPISODES = 32
-VIEW_ARGUMENTS = list(inspect.signature(StateView).parameters)[1:]
+MAP_ARGUMENTS = list(inspect.signature(InputMap).parameters)[1:]
 
 
-class Reference:
+class Comparison:
     """Owns the demonstrations, the encoder in which states are compared, and the ratio model that compares them.
 
     :param absorbing: If false, as at gamma = 1, an episode's end leads to the next start.
@@ -39,21 +38,18 @@ class Reference:
 
     def __init__(self, policy: ActorCriticPolicy, ratio_input: str, ratio_kwargs: dict[str, Any], absorbing: bool):
         self._space, self._device, self._absorbing = policy.observation_space, policy.device, absorbing
-        self.encoder = StateEncoder(policy, ratio_input).to(self._device)
-        model_kwargs = {name: value for name, value in ratio_kwargs.items() if name not in VIEW_ARGUMENTS}
-        view_kwargs = {name: value for name, value in ratio_kwargs.items() if name in VIEW_ARGUMENTS}
-        if view_kwargs.get("inputs") is not None:
-            view_kwargs["inputs"] = self.encoder.columns_of(view_kwargs["inputs"])
+        map_kwargs = {name: value for name, value in ratio_kwargs.items() if name in MAP_ARGUMENTS}
+        model_kwargs = {name: value for name, value in ratio_kwargs.items() if name not in MAP_ARGUMENTS}
         require_arguments("ratio_kwargs", model_kwargs, RatioModel)
-        view = StateView(self.encoder.n_ratio_inputs, **view_kwargs)
-        self.ratio_model = RatioModel(view, **model_kwargs).to(self._device)
+        self.encoder = StateEncoder(policy, ratio_input, map_kwargs).to(self._device)
+        self.ratio_model = RatioModel(self.encoder.input_map, **model_kwargs).to(self._device)
         self.demonstrations: FittedDemonstrations | None = None
         self._fitted_to: tuple[Any, Any] = (None, None)
         self._policy = policy
         self.shows_progress = False
         self.forget()
 
-    def show(self, demonstrations: Demonstrations | None, env: VecEnv | None) -> None:
+    def use(self, demonstrations: Demonstrations | None, env: VecEnv | None) -> None:
         """Check the demonstrations against the environment, unless both are the ones from before."""
         if self._fitted_to[0] is not demonstrations or self._fitted_to[1] is not env:
             is_ready = demonstrations is not None and env is not None
@@ -96,21 +92,19 @@ class Reference:
         if self.encoder.is_policys_own or not has_images(self._space):
             return self.encode(self.sample_rows())
         if self._encoded is None:  # The encoder is fixed, so an image need pass through it only once.
-            rows = np.arange(self.demonstrations.n_steps)[:: math.ceil(self.demonstrations.n_steps / MAX_IMAGES)]
+            rows = spread_out(self.demonstrations.useful_steps, MAX_IMAGES)
             self._encoded = EncodedStates(*tabulate(lambda part: self.encode(rows[part]), len(rows)))
         return self._encoded.sample(MAX_STATES) if len(self._encoded.terminal) > MAX_STATES else self._encoded
 
     def episodes(self) -> list[np.ndarray]:
         """Return the steps of each demonstration, or of some if there are many."""
         assert self.demonstrations is not None
-        starts = np.flatnonzero(self.demonstrations.episode_starts)
-        episodes = np.split(np.arange(self.demonstrations.n_steps), starts[1:])
-        return episodes[:: math.ceil(len(episodes) / MAX_EPISODES)]
+        return self.demonstrations.episodes(MAX_EPISODES)
 
     def sample_rows(self) -> np.ndarray:
         assert self.demonstrations is not None
-        n_steps = self.demonstrations.n_steps
-        return random_rows(n_steps, MAX_STATES) if n_steps > MAX_STATES else np.arange(n_steps)
+        rows = self.demonstrations.useful_steps
+        return rows[random_rows(len(rows), MAX_STATES)] if len(rows) > MAX_STATES else rows
 
     def encode(self, rows: np.ndarray) -> EncodedStates:
         """Return the states that these demonstrated steps reached."""
@@ -127,26 +121,26 @@ class Reference:
             encoded[last] = self.encoder(self.observations(rows[last])[0])
         return EncodedStates(encoded, th.as_tensor(steps.terminals[rows], device=self._device))
 
-    def fit_encoder(self, policy: ActorCriticPolicy, visited: PyTorchObs | None = None) -> None:
-        """Fix the encoder and the view, once: on the demonstrations, or without any on the first visited states."""
+    def fit_encoder(self, visited: PyTorchObs | None = None) -> None:
+        """Fix the encoder and the map, once: on the demonstrations, or without any on the first visited states."""
         if self.encoder.fitted:
             return
         if self.demonstrations is not None:
-            self._fit_to_demonstrations(policy)
+            # The map has a meaning for measured quantities, and none for symbols or a network's features.
+            is_measured = self.encoder.extractor is None and any(p.dtype.kind == "f" for p in leaves(self._space))
+            unpadded = (steps[min(self.demonstrations.n_padded, len(steps) - 1) :] for steps in self.episodes())
+            episodes = [self.observations(steps)[0] for steps in unpadded] if is_measured else []
+            self.encoder.fit(self._policy, self.observations()[0], episodes)
+            self.fit_endings()
         elif visited is not None:
-            self.encoder.fit(policy, visited)
+            self.encoder.fit(self._policy, visited)
 
-    def _fit_to_demonstrations(self, policy: ActorCriticPolicy) -> None:
-        # Goals and steadiness have a meaning for measured quantities, and none for symbols or a network's features.
-        is_measured = self.encoder.extractor is None and any(np.dtype(p.dtype).kind == "f" for p in leaves(self._space))
-        episodes = [self.observations(steps)[0] for steps in self.episodes()] if is_measured else []
-        view = self.ratio_model.view
-        if view.follow_goals and episodes:
-            self.encoder.find_landmarks(episodes, view.mask)
-        self.encoder.fit(policy, self.observations()[0])
+    def fit_endings(self) -> None:
+        """Take in which demonstrations end in a terminal state."""
         last, terminal = self.encode(np.array([steps[-1] for steps in self.episodes()]))
-        view.fit([self.encoder(episode) for episode in episodes], last[terminal], self.encoder.partners)
+        self.ratio_model.fit_endings(last[terminal])
+        self._encoded = None
 
-    def log_closeness(self, logger: Logger, visited: EncodedStates, shown: EncodedStates) -> None:
-        logger.record("sail/ratio_accuracy", self.ratio_model.accuracy(visited, shown))
-        logger.record("sail/demonstration_distance", demonstration_distance(visited.encoded, shown.encoded))
+    def log_closeness(self, logger: Logger, visited: EncodedStates, demonstrated: EncodedStates) -> None:
+        logger.record("sail/ratio_accuracy", self.ratio_model.accuracy(visited, demonstrated))
+        logger.record("sail/demonstration_distance", demonstration_distance(visited.encoded, demonstrated.encoded))
