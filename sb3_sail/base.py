@@ -32,12 +32,13 @@ from sb3_sail.imitation.action_term import ActionTerm, as_drawn
 from sb3_sail.imitation.cloning import clone
 from sb3_sail.imitation.comparison import MAP_ARGUMENTS, Comparison
 from sb3_sail.imitation.distance import EpisodeMeasure
+from sb3_sail.imitation.features import Features, features_for
 from sb3_sail.imitation.guard import Guard
 from sb3_sail.imitation.input_map import InputMap
 from sb3_sail.imitation.policy_loss import PolicyLoss
 from sb3_sail.imitation.ratio import EncodedStates
 from sb3_sail.imitation.versions import Versions
-from sb3_sail.policies import SailCnnPolicy, SailMultiInputPolicy, SailPolicy, has_fixed_features, is_small
+from sb3_sail.policies import SailCnnPolicy, SailMultiInputPolicy, SailPolicy, is_small
 from sb3_sail.storing import StoredAlgorithm
 
 STILL_THE_CLONE = "The policy is still the one from before learning"
@@ -58,7 +59,8 @@ class ImitationAlgorithm(StoredAlgorithm):
     }
     action_space_types: ClassVar[tuple[type[spaces.Space], ...]]
     bounds_coef: ClassVar[float] = 1.0
-    ratio_input = "features"
+    stores_features: ClassVar[bool] = True  # In place of observations, where the extractor allows that.
+    ratio_input, freeze_convolutions = "features", False
 
     policy: ActorCriticPolicy
     gamma: float
@@ -78,7 +80,8 @@ class ImitationAlgorithm(StoredAlgorithm):
 
     def _take_arguments(self, defaults: Row, given: Row) -> None:
         """Keep each of the constructor's arguments that the table of defaults names, or else its default."""
-        if self.policy_class not in self.policy_aliases.values():
+        # Weights that the user brings must find the network that they were trained in.
+        if self.policy_class not in self.policy_aliases.values() or given["pretrain_steps"] == 0:
             defaults = defaults | {"policy_kwargs": {}}
         self.__dict__.update(completed(defaults, given))
         self.format_version = FORMAT_VERSION
@@ -141,7 +144,8 @@ class ImitationAlgorithm(StoredAlgorithm):
             settings = self.policy_kwargs.get("optimizer_kwargs") or {}
             self.policy.optimizer = Soap(self.policy.parameters(), self.lr_schedule(1), **settings)
         self.versions, self.clock = Versions(self.policy), Clock(self.n_envs)
-        self.comparison = Comparison(self.learner, self.ratio_input, self.ratio_kwargs, self.gamma < 1)
+        self._features = features_for(self.learner, self.freeze_convolutions)
+        self.comparison = Comparison(self._features, self.ratio_input, self.ratio_kwargs, self.gamma < 1)
         self.evidence, self.guard = Evidence(self.comparison, self.clock), Guard(self.versions, self.clock)
         self._begins = np.zeros(self.n_envs, dtype=bool)  # Which environments are at an episode's start.
         self._fit_demonstrations()
@@ -219,7 +223,7 @@ class ImitationAlgorithm(StoredAlgorithm):
     ) -> tuple[int, BaseCallback]:
         self._require_ready()
         self._fit_demonstrations()
-        self.comparison.shows_progress = progress_bar
+        self._features.shows_progress = progress_bar
         if not (
             self.clock.steps or self.num_timesteps
         ):  # Nothing has learned from it yet, and the demonstrations may be others by now.
@@ -232,10 +236,12 @@ class ImitationAlgorithm(StoredAlgorithm):
         if clones:
             self._clone(progress_bar)
         self.versions.has_started = True
-        self._action_term = self._make_action_term(self._caches_first_stage)
-        # A VecNormalize that was not fitted to the demonstrations must see a rollout first.
+        features = self._features if self.stores_features else Features(self.learner, self.comparison.demonstrations)
+        self._reader, self._action_term = features.reader(self.learner), _action_term_on(features)
+        demonstrations = self.comparison.demonstrations
         is_wanted = total_timesteps > 0 or self.comparison.encoder.extractor is None
-        if is_wanted and (self.pretrain_steps or self._vec_normalize_env is None):
+        # A VecNormalize that was not fitted to the demonstrations must see a rollout first.
+        if is_wanted and demonstrations is not None and not demonstrations.is_scale_drifting:
             self.comparison.fit_encoder()
         if self.evidence.prepare(self.check_fit):
             self.guard.forget()
@@ -243,19 +249,21 @@ class ImitationAlgorithm(StoredAlgorithm):
             self._begins = np.ones(self.n_envs, dtype=bool)
         if resets or was_stopped:  # A stopped call's last step went unseen.
             self.guard.interrupt(resets)
-        is_guarded = self.keep_best and self.versions.has_clone and self.comparison.demonstrations is not None
-        self.guard.prepare(EpisodeMeasure(self.comparison, self.clock, self.reward_coef > 0) if is_guarded else None)
+        is_guarded = self.keep_best and self.versions.has_clone and demonstrations is not None
+        measure = EpisodeMeasure(self.comparison, self.clock, self.reward_coef > 0) if is_guarded else None
+        self.guard.prepare(measure, features)
         return setup
 
     def _take_users_weights(self) -> bool:
         """Start from the policy's weights if the user has set them, and return whether it is yet to be cloned."""
         versions = self.versions
         is_handed = versions.was_handed_weights
-        if versions.take_edits() or is_handed:
+        if versions.take_edits() or is_handed or not versions.has_started:
             versions.has_clone |= is_handed or versions.has_started
             versions.restart_from("policy")
             self.comparison.forget()
             self.guard.forget()
+        versions.take_fixed_parameters()
         return not (versions.has_started or versions.has_clone)
 
     def set_env(self, env: GymEnv, force_reset: bool = True) -> None:
@@ -288,33 +296,22 @@ class ImitationAlgorithm(StoredAlgorithm):
         self.comparison.forget()
 
     def _clone(self, progress_bar: bool) -> None:
-        if action_term := self._make_action_term(cached=has_fixed_features(self.learner)):
+        features = Features(self.learner, self.comparison.demonstrations) if self._features.frozen else self._features
+        if action_term := _action_term_on(features):
+            self._reader, self._action_term = features.reader(self.learner), action_term
             if self.comparison.encoder.extractor is None:  # Features are fixed only once they have been cloned.
                 self.comparison.fit_encoder()
-            error = clone(
-                self._policy_loss(action_term), self.comparison, self.pretrain_steps, self.sparsity, progress_bar
-            )
+            error = clone(self._policy_loss(), self.comparison, self.pretrain_steps, self.sparsity, progress_bar)
             self.logger.record("sail/action_loss", error)
             self.logger.dump(self.num_timesteps)
         self.versions.restart_from("learner")
         self.versions.has_clone = action_term is not None
 
-    @property
-    def _caches_first_stage(self) -> bool:
-        """Whether the policy learns from stored outputs of its extractor's first stage, in place of observations."""
-        return False
-
-    def _make_action_term(self, cached: bool) -> ActionTerm | None:
-        demonstrations = self.comparison.demonstrations
-        if demonstrations is None or demonstrations.actions is None:
-            return None
-        return ActionTerm(self.learner, demonstrations, self.comparison.first_stages if cached else None)
-
-    def _policy_loss(self, action_term: ActionTerm | None = None) -> PolicyLoss:
+    def _policy_loss(self) -> PolicyLoss:
         return PolicyLoss(
-            self.learner,
+            self._reader,
             self.versions.actor,
-            action_term or self._action_term,
+            self._action_term,
             action_coef=self.action_coef,
             ent_coef=self.ent_coef,
             bounds_coef=self.bounds_coef,
@@ -395,9 +392,14 @@ class ImitationAlgorithm(StoredAlgorithm):
         self.comparison.forget()
 
     def _excluded_save_params(self) -> list[str]:
-        rebuilt = ["_action_term", "_begins", "_stream", "_stream_seed", "_chooses_device"]
+        rebuilt = ["_action_term", "_features", "_reader", "_begins", "_stream", "_stream_seed", "_chooses_device"]
         return [*super()._excluded_save_params(), "demonstrations", *rebuilt]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         comparison = [f"comparison.{name}" for name in Comparison.saved]
         return ["policy", "policy.optimizer", "versions", "clock", "guard", "evidence", *comparison], []
+
+
+def _action_term_on(features: Features) -> ActionTerm | None:
+    has_actions = features.demonstrations is not None and features.demonstrations.actions is not None
+    return ActionTerm(features) if has_actions else None

@@ -22,10 +22,10 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import Tensor, nn
 
 from sb3_sail.common.distributions import ClippedGaussian, unchecked
-from sb3_sail.common.extractors import Extractor, is_fixed, preprocess
+from sb3_sail.common.extractors import Extractor, preprocess
 from sb3_sail.common.layers import Rescaler, Standardizer, is_unbounded
 from sb3_sail.common.migration import upgrade_policy_weights
-from sb3_sail.common.observations import chunks, example, has_images, is_finite, is_image
+from sb3_sail.common.observations import example, has_images, is_finite, is_image
 
 __all__ = ["Extractor", "SailCnnPolicy", "SailMultiInputPolicy", "SailPolicy"]
 
@@ -35,8 +35,6 @@ ACTION_STD = 0.2
 SDE_STD = 0.03
 MAX_SMALL_WIDTH = 512
 SB3_EXTRACTORS = (FlattenExtractor, NatureCNN, CombinedExtractor)
-# The key under which the output of an extractor's first stage stands in for observations.
-FIRST_STAGE = "output of the first stage"
 # The buffer that says how much of `log_std` is due to an algorithm's `noise_scale`.
 NOISE_SCALE = "log_noise_scale"
 
@@ -74,11 +72,10 @@ class _StandardizingPolicy(BasePolicy):
     standardizer: ObservationStandardizer
 
     def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> Tensor:
-        if isinstance(obs, dict) and FIRST_STAGE in obs and isinstance(features_extractor, Extractor):
-            return features_extractor.stages()[1](obs[FIRST_STAGE])
-        return features_extractor(self._inputs(obs, features_extractor))
+        return features_extractor(self.scaled(obs, features_extractor))
 
-    def _inputs(self, obs: PyTorchObs, extractor: nn.Module) -> PyTorchObs:
+    def scaled(self, obs: PyTorchObs, extractor: nn.Module) -> PyTorchObs:
+        """Return observations as this extractor takes them."""
         return self.standardizer(preprocess(obs, extractor, self.observation_space, self.normalize_images))
 
 
@@ -159,15 +156,7 @@ class SailPolicy(ActorCriticPolicy, _StandardizingPolicy):  # type: ignore[misc]
             self.standardizer.fit(preprocess(observations, self, self.observation_space, self.normalize_images))
         for extractor in self.children():
             if isinstance(extractor, Extractor):
-                extractor.fit(self._inputs(observations, extractor))
-
-    @th.no_grad()
-    def first_stage(self, observations: PyTorchObs) -> dict[str, Tensor]:
-        """Run the ``Extractor``'s first stage. ``get_distribution`` takes the result in place of the observations."""
-        extractor = self.pi_features_extractor
-        assert isinstance(extractor, Extractor)
-        stage = extractor.stages()[0]
-        return {FIRST_STAGE: th.cat([stage(self._inputs(part, extractor)) for part in chunks(observations)])}
+                extractor.fit(self.scaled(observations, extractor))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         # The whole weights of one of SB3's policies were trained with no scaling.
@@ -221,16 +210,6 @@ class SailMultiInputPolicy(SailPolicy):
     """``MultiInputPolicy``: :class:`SailPolicy` on SB3's ``CombinedExtractor``."""
 
     default_extractor = CombinedExtractor
-
-
-def first_stage_of(policy: BasePolicy) -> nn.Module | None:
-    """Return the module that ``policy.first_stage`` runs, if the policy has that method and an ``Extractor``."""
-    extractor = policy.pi_features_extractor
-    return extractor.stages()[0] if hasattr(policy, "first_stage") and isinstance(extractor, Extractor) else None
-
-
-def has_fixed_features(policy: BasePolicy) -> bool:
-    return first_stage_of(policy) is not None and is_fixed(policy.pi_features_extractor)  # type: ignore[arg-type]
 
 
 def is_small(space: spaces.Space, policy_kwargs: dict[str, Any]) -> bool:

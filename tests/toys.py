@@ -12,6 +12,7 @@ from stable_baselines3.common.logger import KVWriter, Logger
 
 from sb3_sail import SAIL, Demonstrations, ReplaySAIL
 from sb3_sail.imitation.action_term import ActionTerm
+from sb3_sail.imitation.features import Features
 
 VECTOR = spaces.Box(-1, 1, (3,))
 IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
@@ -142,7 +143,8 @@ def learns(model, steps=STEPS):
     def action_loss():
         with th.random.fork_rng(), th.no_grad():
             th.manual_seed(0)
-            return sum(ActionTerm(model.policy, model.comparison.demonstrations).loss(model.policy) for _ in range(4))
+            term = ActionTerm(Features(model.policy, model.comparison.demonstrations))
+            return sum(term.loss(model.policy) for _ in range(4))
 
     model.learn(0).action_coef = 100.0
     cloned = action_loss()

@@ -61,7 +61,7 @@ class Standardizer(nn.Module):
             return centred
         scaled = centred / self.spread
         within = scaled.clamp(-self.limit, self.limit)
-        return within.addcmul(self.tail, (scaled - within).asinh())
+        return within.addcmul(self.tail * within.sign(), (scaled - within).abs().log1p())
 
 
 def is_unbounded(low: Tensor, high: Tensor) -> Tensor:

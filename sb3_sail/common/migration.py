@@ -117,10 +117,15 @@ def _upgrade_versions(parameters: dict[str, Any], present: dict[str, Any]) -> No
     }
     if "log_noise_scale" in present["versions"]["learner"]:
         versions["average"]["log_noise_scale"] = th.tensor(log_scale)
+        if keeper.get("kept_at", True):  # The clone's noise was never scaled.
+            versions["clone"]["log_noise_scale"] = th.tensor(log_scale)
+            added = {key: th.tensor(0.0) for key in present["policy"] if key.endswith(ADDED_BUFFERS)}
+            parameters["policy"] = added | parameters["policy"] | {"log_noise_scale": th.tensor(log_scale)}
     parameters["versions"] = versions | {
         "has_started": has_started,
         "has_clone": has_started,
         "gives_average": False,
+        "was_handed_weights": False,
         "averaged_at": keeper.get("averaged_at", 0),
         "cloned_at": keeper.get("kept_at", 0),
         "log_noise_scale": log_scale,

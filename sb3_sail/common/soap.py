@@ -25,7 +25,10 @@ class Soap(th.optim.Adam):
     def __init__(self, params: Iterable[Tensor], lr: float, momentum: float = 0.9, **adam_kwargs: Any) -> None:
         if adam_kwargs.get("amsgrad"):
             raise ValueError("Soap has no `amsgrad`. For Adam, set `optimizer_class` in `policy_kwargs`.")
-        settings: dict[str, Any] = {"betas": (float(momentum), COVARIANCE_DECAY), "fused": True}
+        settings: dict[str, Any] = {
+            "betas": (float(momentum), COVARIANCE_DECAY),
+            "fused": not adam_kwargs.get("foreach"),
+        }
         super().__init__(params, lr, **settings | adam_kwargs)
 
     @th.no_grad()
@@ -43,13 +46,15 @@ class Soap(th.optim.Adam):
             if not state:
                 state.update(step=th.zeros((), device=parameter.device))
                 state.update(exp_avg=th.zeros_like(parameter), exp_avg_sq=th.zeros_like(parameter))
+            if group["weight_decay"]:  # Adam would see zeros in the place of a matrix.
+                parameter.grad.add_(parameter, alpha=group["weight_decay"])
             is_matrix = parameter.ndim > 1
             gradients.append(_turned_gradient(parameter, state) if is_matrix else parameter.grad)
             moved.append(th.zeros_like(parameter) if is_matrix else parameter)  # Adam leaves only its step in zeros.
         means, squares, counts = ([state[name] for state in states] for name in ("exp_avg", "exp_avg_sq", "step"))
-        settings = {name: group[name] for name in ("lr", "eps", "weight_decay", "maximize", "fused")}
+        settings = {name: group[name] for name in ("lr", "eps", "maximize", "fused")}
         settings["beta1"], settings["beta2"] = group["betas"]
-        adam(moved, gradients, means, squares, [], counts, amsgrad=False, **settings)
+        adam(moved, gradients, means, squares, [], counts, amsgrad=False, weight_decay=0.0, **settings)
         for parameter, state, step in zip(parameters, states, moved, strict=True):
             if step is not parameter:
                 back = (None if axes is None else axes.T for axes in _axes(state))

@@ -3,6 +3,7 @@
 import warnings
 from functools import cached_property
 from typing import Any
+from zlib import crc32
 
 import numpy as np
 from gymnasium import spaces
@@ -10,7 +11,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 
 from sb3_sail.common.nested import map_arrays
-from sb3_sail.common.observations import leaves, row_chunks, spread_out
+from sb3_sail.common.observations import leaves, spread_out
 from sb3_sail.demonstrations.checks import HOW_TO_FLATTEN
 from sb3_sail.demonstrations.collection import Demonstrations, blaming
 from sb3_sail.demonstrations.conforming import WRONG_ENVIRONMENT, conform
@@ -79,18 +80,37 @@ class FittedDemonstrations:
 
         A policy has no clock. If it learns to wait where the demonstrator did, it waits there for ever.
         """
-        before, after = (
-            np.concatenate([_fingerprints(observe(rows)) for rows in row_chunks(self.n_steps)])
-            for observe in (self.observations, self.next_observations)
-        )
-        is_pause, episodes = before == after, self.episode_starts.cumsum()
-        if is_pause.any():
-            last_visits = {key: step for step, key in enumerate(zip(episodes.tolist(), before.tolist(), strict=True))}
-            for step in np.flatnonzero(is_pause)[::-1].tolist():
-                last = last_visits[episodes[step], before[step]]
-                leaves_next = last == step + 1 and before[last] != after[last]
-                is_pause[step] = leaves_next or (last > step and is_pause[step + 1])
-        return np.flatnonzero(~is_pause)
+        before, after = self._fingerprints(self._frame_before), self._fingerprints(self._frame_after)
+        is_useful, episodes = np.ones(self.n_steps, dtype=bool), self.episode_starts.cumsum()
+        if not (before[:-1] == after[:-1]).any():
+            return np.flatnonzero(is_useful)
+        last_visits = {key: step for step, key in enumerate(zip(episodes.tolist(), before.tolist(), strict=True))}
+        firsts = np.flatnonzero(self.episode_starts | (before != np.roll(before, 1)))
+        for first, last in zip(firsts.tolist(), [*(firsts[1:] - 1).tolist(), self.n_steps - 1], strict=True):
+            if first < last == last_visits[episodes[first], before[first]] and before[last] != after[last]:
+                is_useful[first:last] = ~self._is_waiting(first, last)
+        return np.flatnonzero(is_useful)
+
+    def _is_waiting(self, first: int, last: int) -> np.ndarray:
+        """Which steps of a pause only wait. One that is taken now and then may be what ends the pause, with a delay."""
+        if self.actions is None:
+            return np.ones(last - first, dtype=bool)
+        _, kinds, counts = np.unique(self.actions[first : last + 1], axis=0, return_inverse=True, return_counts=True)
+        repeats = counts[kinds.ravel()]
+        return repeats[:-1] > repeats[-1]
+
+    def _fingerprints(self, frames: np.ndarray) -> np.ndarray:
+        return np.sum([(1 + 2 * key) * part.fingerprints(frames) for key, part in enumerate(leaves(self._frames))], 0)
+
+    @cached_property
+    def checksum(self) -> int:
+        """A number that tells these demonstrations from others."""
+        actions = b"" if self.actions is None else self.actions.tobytes()
+        return crc32(self._fingerprints(self._frame_before).tobytes() + actions)
+
+    @property
+    def is_scale_drifting(self) -> bool:
+        return any(part.is_scale_drifting for part in leaves(self._frames))
 
     def episodes(self, at_most: int) -> list[np.ndarray]:
         """The useful steps of each episode, or of some, spread over all."""
@@ -103,10 +123,6 @@ class FittedDemonstrations:
 
     def _sample(self, numbers: np.ndarray) -> Observations:
         return map_arrays(lambda frames: frames.sample(numbers), self._frames)
-
-
-def _fingerprints(batch: Observations) -> np.ndarray:
-    return np.array([hash(tuple(part.tobytes() for part in row)) for row in zip(*leaves(batch), strict=True)])
 
 
 def _fit_observations(demonstrations: Demonstrations, env: VecEnv) -> Frames | dict[str, Frames]:

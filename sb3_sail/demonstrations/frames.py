@@ -1,6 +1,8 @@
 """One key's observations of all episodes, stored once and served through the wrappers."""
 
 from collections.abc import Sequence
+from functools import cached_property
+from zlib import crc32
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -32,6 +34,28 @@ class Frames:
     def sample(self, frames: np.ndarray) -> np.ndarray:
         """A new array of those frames as the outermost wrapper shows them."""
         return np.ascontiguousarray(self._after(len(self._stages), frames))
+
+    def fingerprints(self, frames: np.ndarray) -> np.ndarray:
+        """A number for each of those frames, with its history under a stack. Equal ones look the same to the policy."""
+        own = self._checksums
+        since_start = frames - self._starts[self._episode_of(frames)]
+        return (
+            sum(
+                (2 * lag + 1) * own.take(frames - lag, mode="clip") * (lag <= since_start)
+                for lag in range(1, self.n_padded + 1)
+            )
+            + own[frames]
+        )
+
+    @cached_property
+    def _checksums(self) -> np.ndarray:
+        return np.array([crc32(row.tobytes()) for block in self._blocks for row in block])
+
+    @property
+    def is_scale_drifting(self) -> bool:
+        """Whether a VecNormalize is still moving its statistics."""
+        normalizers = (stage for stage in self._stages if isinstance(stage, Normalize))
+        return any(stage.wrapper.training and stage.statistics.count < _FITTED_COUNT for stage in normalizers)
 
     def fit_normalizers(self) -> None:
         """Set each VecNormalize that is training to the statistics of what reaches it, innermost first."""

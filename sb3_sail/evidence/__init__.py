@@ -23,7 +23,7 @@ class Evidence:
         self._demonstrations: FittedDemonstrations | None = None
         self._fit_check: FitCheck | None = None
         self._endings = EndingEvidence()
-        self._n_steps = self._judged_at = 0  # Of the demonstrations that the rest is about, and of the model.
+        self._checksum = self._judged_at = 0  # Of the demonstrations that the rest is about; in the model's steps.
         self._fits = False
         self._ended: list[int] = []  # The demonstrated steps that were found to end in a terminal state.
 
@@ -32,12 +32,14 @@ class Evidence:
         demonstrations = self._comparison.demonstrations
         if demonstrations is None:
             return False
-        if are_new := demonstrations.n_steps != self._n_steps:
-            self._n_steps, self._judged_at, self._fits, self._ended = demonstrations.n_steps, 0, False, []
+        if are_new := demonstrations.checksum != self._checksum:
+            self._checksum, self._judged_at, self._fits, self._ended = demonstrations.checksum, 0, False, []
         if demonstrations is not self._demonstrations:
             self._demonstrations, self._endings, self._fit_check = demonstrations, EndingEvidence(), None
             demonstrations.terminals[np.intersect1d(demonstrations.open_ends, self._ended).astype(int)] = True
-        self._fit_check = (self._fit_check or FitCheck(demonstrations)) if check_fit and not self._fits else None
+        # Steps that were each scaled by other statistics cannot be compared with anything.
+        is_wanted = check_fit and not self._fits and not demonstrations.is_scale_drifting
+        self._fit_check = (self._fit_check or FitCheck(demonstrations)) if is_wanted else None
         return are_new
 
     def observe(self, step: Step) -> None:
@@ -75,7 +77,7 @@ class Evidence:
         return [f"Episodes with no end flag: {n_open}. {found}"]
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: getattr(self, f"_{name}") for name in ("n_steps", "judged_at", "fits", "ended")}
+        return {name: getattr(self, f"_{name}") for name in ("checksum", "judged_at", "fits", "ended")}
 
     def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
         for name, value in state.items():

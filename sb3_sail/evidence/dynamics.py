@@ -8,7 +8,7 @@ from torch import Tensor
 
 N_FOURIER_FEATURES = 256
 RIDGES = (1e-4, 1e-2, 1.0, 1e2)
-TERMS_PER_LAW = 3
+TERMS_PER_LAW, MAX_SYMBOLS = 3, 30
 # A model speaks only of inputs whose change it gets right to within this share, on steps that it was not fitted to.
 MAX_FORECAST_ERROR, MAX_LAW_ERROR = 0.7, 0.25
 MAX_ACTION_WEIGHT = 0.02  # Of a law that has nothing to do with actions, in standard deviations.
@@ -36,16 +36,18 @@ class Dynamics:
         self._spreads = [spread.where(spread > 0, math.inf) for spread in spreads]
         scaled, generator = self._scaled(moves), th.Generator().manual_seed(0)
         n_causes, n_inputs = scaled.before.shape[1] + scaled.actions.shape[1], scaled.change.shape[1]
-        sharpness = th.logspace(-2, 1, N_FOURIER_FEATURES, base=2, device="cpu") / math.sqrt(n_causes)
-        self._frequencies = (sharpness * th.randn(n_causes, len(sharpness), generator=generator, device="cpu")).double()
-        self._phases = math.tau * th.rand(len(sharpness), generator=generator, device="cpu").double()
+        sharpness = th.logspace(-2, 1, N_FOURIER_FEATURES, base=2) / math.sqrt(n_causes)
+        self._frequencies = (sharpness * th.randn(n_causes, len(sharpness), generator=generator)).double()
+        self._phases = math.tau * th.rand(len(sharpness), generator=generator).double()
         self._visited = scaled.before
+        # Symbols have no rate and no units, and among many of them some would follow a law by chance.
+        self._is_continuous = moves.change.sort(0).values.diff(dim=0).count_nonzero(0) > MAX_SYMBOLS
 
         features, terms, change = self._features(scaled), th.cat(scaled[::-1], 1), scaled.change
         fitted, held_out = slice(3 * len(change) // 4), slice(3 * len(change) // 4, None)
         candidates = th.stack(_ridge_fits(features[fitted], change[fitted]))
         errors, best = (features[held_out] @ candidates - change[held_out]).abs().mean(1).min(0)
-        self._forecast, self._forecast_errors = candidates[best, :, th.arange(n_inputs, device="cpu")].T, errors
+        self._forecast, self._forecast_errors = candidates[best, :, th.arange(n_inputs)].T, errors
         self._laws = _sparse_fits(terms[fitted], n_inputs)
         self._law_errors = (terms[held_out] @ self._laws - change[held_out]).abs().mean(0)
         self._sizes = change[held_out].abs().mean(0)
@@ -64,7 +66,7 @@ class Dynamics:
             # At rest, a model's usual error would be all of the change.
             sizes = [predicted.abs().mean(0), scaled.change.abs().mean(0), (5 * usual).clamp(max=self._sizes / 2)]
             errors = (predicted - scaled.change).abs().mean(0) / th.stack(sizes).amax(0).clamp_min(self._sizes / 20)
-            return errors[known]
+            return errors[known & self._is_continuous]
 
         is_law = self._law_errors < MAX_LAW_ERROR * self._sizes
         if not moves.actions.shape[1]:  # The states may be another body's, on which forces act differently.

@@ -62,7 +62,8 @@ class EndingEvidence:
 @th.enable_grad()
 def ending_beliefs(endings: Tensor, others: Tensor, passed: Tensor, stops: Tensor) -> Tensor:
     """Return for each stop the probability that it is an ending, from even odds."""
-    network = mlp(endings.shape[1], 1, [64]).to(endings.device)
+    with endings.device:
+        network = mlp(endings.shape[1], 1, [64])
     optimizer = th.optim.Adam(network.parameters(), 1e-2, fused=True)
     counts = (BATCH_SIZE, BATCH_SIZE * 7 // 8, BATCH_SIZE // 8)
     labels = (th.arange(2 * BATCH_SIZE, device=endings.device) < BATCH_SIZE).float()

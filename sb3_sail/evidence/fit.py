@@ -27,8 +27,8 @@ MAX_EPISODES, MAX_INPUTS, MIN_STEPS = 16, 400, 20
 STRIDES = (1, 2, 3, 4, 5, 6, 8, 10, 16, 20, 25, 40, 50)
 # A stride must divide the errors by this, and a shift must win by so many standard errors.
 CLEAR_GAIN, CLEAR_PREFERENCE = 1.3, 3.0
-# Of each step, the simulator's laws may miss this share in the recording as it is, and this after a stride.
-MAX_UNEXPLAINED, MAX_STILL_UNEXPLAINED = 0.45, 0.3
+# The laws may miss this share of each step. After a stride, both models must miss less than this in most inputs.
+MAX_UNEXPLAINED, MAX_STILL_UNEXPLAINED = 0.45, 0.7
 HOW_TO_SKIP = "If the recording is right, pass check_fit=False."
 
 
@@ -47,7 +47,8 @@ class FitCheck:
             return False
         steps, self._steps = join_steps(self._steps), []
         # Environment by environment, so that the models are tested on episodes that they have not seen.
-        check_fit(self._demonstrations, steps.take(np.arange(len(steps.done)).reshape(-1, n_envs).T.ravel()))
+        with th.device("cpu"):
+            check_fit(self._demonstrations, steps.take(np.arange(len(steps.done)).reshape(-1, n_envs).T.ravel()))
         return True
 
 
@@ -126,8 +127,7 @@ def _wrong_motion(demonstrations: FittedDemonstrations, steps: Step) -> Iterator
     gains = {
         stride: float(((th.cat(misses[1]) + 0.05) / (th.cat(miss) + 0.05)).log().mean().exp())
         for stride, miss in misses.items()
-        if not _broken_share(miss[1], episodes.has_actions)
-        > (MAX_UNEXPLAINED if stride == 1 else MAX_STILL_UNEXPLAINED)
+        if len(th.cat(miss)) and th.cat(miss).quantile(0.75) < MAX_STILL_UNEXPLAINED
     }
     if (stride := max(gains, key=gains.__getitem__, default=1)) > 1 and gains[stride] > CLEAR_GAIN:
         yield (
@@ -139,7 +139,8 @@ def _wrong_motion(demonstrations: FittedDemonstrations, steps: Step) -> Iterator
             "each action is stored with the observation that it led to, and not with the one that it answered. "
             "Move the actions with Demonstrations.load(source, shift=1)."
         )
-    if 1 not in gains:
+    # A short clip may lie wholly where the simulator has not been.
+    if lengths.sum() >= 4 * MIN_STEPS and _broken_share(misses[1][1], episodes.has_actions) > MAX_UNEXPLAINED:
         yield (
             "the observations do not move as the simulator's do. Either they were saved after VecNormalize or another "
             "wrapper that changes values, or they are in other units, in another order or at another rate. "

@@ -1,7 +1,6 @@
 """The action term of the objective: the likelihood of the demonstrated actions."""
 
 import warnings
-from collections.abc import Callable
 
 import numpy as np
 import torch as th
@@ -14,9 +13,9 @@ from torch.nn import functional as F
 
 from sb3_sail.common.distributions import ClippedGaussian
 from sb3_sail.common.layers import is_unbounded, nominal_range
-from sb3_sail.common.observations import random_rows, to_tensors
-from sb3_sail.demonstrations.fitting import FittedDemonstrations
-from sb3_sail.policies import FIRST_STAGE, action_bounds, flat_bounds, rounded_for
+from sb3_sail.common.observations import random_rows
+from sb3_sail.imitation.features import Features
+from sb3_sail.policies import action_bounds, flat_bounds, rounded_for
 
 BATCH_SIZE = 128
 # The noise at which Box actions are scored, as a share of half their range.
@@ -84,19 +83,11 @@ class ActionUnits:
 
 
 class ActionTerm:
-    """Draws demonstrated steps, and scores a policy's distribution against them.
+    """Draws demonstrated steps, and scores a policy's distribution against them."""
 
-    :param first_stages: Returns each step's output of ``policy.first_stage``, to be served in place of observations.
-    """
-
-    def __init__(
-        self,
-        policy: ActorCriticPolicy,
-        demonstrations: FittedDemonstrations,
-        first_stages: Callable[[], Tensor] | None = None,
-    ) -> None:
-        assert demonstrations.actions is not None
-        self._policy, self._demonstrations, self._first_stages = policy, demonstrations, first_stages
+    def __init__(self, features: Features) -> None:
+        policy, demonstrations, self._features = features.policy, features.demonstrations, features
+        assert demonstrations is not None and demonstrations.actions is not None
         self._units = ActionUnits(policy) if isinstance(policy.action_space, spaces.Box) else None
         self._actions, self._rows = as_drawn(demonstrations.actions, policy), demonstrations.useful_steps
 
@@ -105,10 +96,7 @@ class ActionTerm:
 
     def sample(self) -> tuple[PyTorchObs, Tensor]:
         rows = self._rows[random_rows(len(self._rows), BATCH_SIZE)]
-        if self._first_stages is not None:
-            return {FIRST_STAGE: self._first_stages()[rows].float()}, self._actions[rows]
-        observations = self._demonstrations.observations(rows)
-        return to_tensors(observations, self._policy.observation_space, self._actions.device), self._actions[rows]
+        return self._features.demonstrated(rows), self._actions[rows]
 
     def loss(self, policy: ActorCriticPolicy) -> Tensor:
         """Return the mean loss on a fresh sample."""

@@ -45,7 +45,7 @@ def clone(loss: PolicyLoss, comparison: Comparison, n_updates: int, sparsity: fl
     optimizer = th.optim.Adam(parameters, LEARNING_RATE, fused=True)
     current = [parameter.detach() for parameter in parameters]
     average = [parameter.clone() for parameter in current]
-    sees_images = has_images(policy.observation_space)
+    sees_images = has_images(comparison.encoder.space)
     n_unaveraged = int((1 - AVERAGE_LAST) * n_updates) if sees_images else n_updates - 1
     learning_rate = Decay(LEARNING_RATE, half_life=math.inf, warm_up=WARM_UP * n_updates if sees_images else 0)
     coef = loss.action_coef or FALLBACK_ACTION_COEF
@@ -86,7 +86,7 @@ def _seeing_gaps(
     order, observations = th.tensor(columns, device=encoder.device), comparison.observations()[0]
     partners = encoder.input_map.partners[order]
     has_partner, partners = partners >= 0, order.argsort()[partners]
-    spreads = policy.pi_features_extractor(preprocess_obs(observations, space)).std(0)
+    spreads = policy.pi_features_extractor(preprocess_obs(observations, space)).std(0, correction=0)
     own = (spreads / encoder.standardizer.spread[order]).where(has_partner, 1.0)
     other = has_partner * -spreads[partners] / encoder.standardizer.spread[order]
     try:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch as th
 from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
@@ -16,9 +15,9 @@ from sb3_sail.common.observations import has_images, leaves, random_rows, spread
 from sb3_sail.demonstrations import Demonstrations
 from sb3_sail.demonstrations.fitting import FittedDemonstrations
 from sb3_sail.imitation.encoder import StateEncoder
+from sb3_sail.imitation.features import CachedFeatures, Features
 from sb3_sail.imitation.input_map import InputMap
 from sb3_sail.imitation.ratio import EncodedStates, RatioModel, demonstration_distance
-from sb3_sail.policies import FIRST_STAGE
 
 # Longer demonstrations are sampled, so that an iteration's cost does not grow with them.
 MAX_STATES = 2048
@@ -36,7 +35,8 @@ class Comparison:
 
     saved = ("encoder", "ratio_model", "ratio_model.optimizer")
 
-    def __init__(self, policy: ActorCriticPolicy, ratio_input: str, ratio_kwargs: dict[str, Any], absorbing: bool):
+    def __init__(self, features: Features, ratio_input: str, ratio_kwargs: dict[str, Any], absorbing: bool) -> None:
+        self._features, policy = features, features.policy
         self._space, self._device, self._absorbing = policy.observation_space, policy.device, absorbing
         map_kwargs = {name: value for name, value in ratio_kwargs.items() if name in MAP_ARGUMENTS}
         model_kwargs = {name: value for name, value in ratio_kwargs.items() if name not in MAP_ARGUMENTS}
@@ -45,8 +45,6 @@ class Comparison:
         self.ratio_model = RatioModel(self.encoder.input_map, **model_kwargs).to(self._device)
         self.demonstrations: FittedDemonstrations | None = None
         self._fitted_to: tuple[Any, Any] = (None, None)
-        self._policy = policy
-        self.shows_progress = False
         self.forget()
 
     def use(self, demonstrations: Demonstrations | None, env: VecEnv | None) -> None:
@@ -60,21 +58,8 @@ class Comparison:
     def forget(self) -> None:
         """Drop what was worked out from the demonstrations, for a policy whose weights have been replaced."""
         self._encoded: EncodedStates | None = None
-        self._first_stages: Tensor | None = None
-
-    def first_stages(self) -> Tensor:
-        """Return the output of the policy's first stage before each demonstrated step. That stage must stay fixed."""
-        steps = self.demonstrations
-        assert steps is not None
-
-        def columns(rows: np.ndarray) -> list[Tensor]:
-            outputs = self._policy.first_stage(to_tensors(steps.observations(rows), self._space, self._device))  # type: ignore[operator]
-            # Half precision keeps the table smaller than the images themselves.
-            return [outputs[FIRST_STAGE].half() if has_images(self._space) else outputs[FIRST_STAGE]]
-
-        if self._first_stages is None:
-            (self._first_stages,) = tabulate(columns, steps.n_steps, self.shows_progress)
-        return self._first_stages
+        self._features.demonstrations = self.demonstrations
+        self._features.forget()
 
     def observations(self, rows: np.ndarray | None = None) -> tuple[PyTorchObs, Tensor]:
         """Return the states that these demonstrated steps reached, or a sample of all, and which are terminal."""
@@ -115,8 +100,8 @@ class Comparison:
             return EncodedStates(self.encoder(observations), terminal)
         # A step reaches the state before the next one, unless it is an episode's last.
         following = (rows + 1) % steps.n_steps
-        second_stage = self._policy.pi_features_extractor.stages()[1]  # type: ignore[operator]
-        encoded = second_stage(self.first_stages()[following].float())
+        assert isinstance(self._features, CachedFeatures)
+        encoded = self._features.finish(self._features.demonstrated(following))
         if len(last := np.flatnonzero(steps.episode_starts[following])):
             encoded[last] = self.encoder(self.observations(rows[last])[0])
         return EncodedStates(encoded, th.as_tensor(steps.terminals[rows], device=self._device))
@@ -130,10 +115,10 @@ class Comparison:
             is_measured = self.encoder.extractor is None and any(p.dtype.kind == "f" for p in leaves(self._space))
             unpadded = (steps[min(self.demonstrations.n_padded, len(steps) - 1) :] for steps in self.episodes())
             episodes = [self.observations(steps)[0] for steps in unpadded] if is_measured else []
-            self.encoder.fit(self._policy, self.observations()[0], episodes)
+            self.encoder.fit(self._features.policy, self.observations()[0], episodes)
             self.fit_endings()
         elif visited is not None:
-            self.encoder.fit(self._policy, visited)
+            self.encoder.fit(self._features.policy, visited)
 
     def fit_endings(self) -> None:
         """Take in which demonstrations end in a terminal state."""

@@ -55,12 +55,12 @@ class EpisodeMeasure:
     """
 
     def __init__(self, comparison: Comparison, clock: Clock, by_reward: bool) -> None:
-        self._comparison, self._by_reward = comparison, by_reward
+        self._comparison, self.by_reward = comparison, bool(by_reward)
         assert comparison.demonstrations is not None
         self._demonstrations, self._episodes = comparison.demonstrations, comparison.episodes()
         affordable = max(MIN_HORIZON, math.ceil(MAX_AGE / (clock.n_envs * clock.step_weight)))
         self.horizon = min(PATIENCE * max(map(len, self._episodes)), affordable)
-        self.horizon = min(self.horizon, self._demonstrations.time_limit or self.horizon)
+        self.horizon = int(min(self.horizon, self._demonstrations.time_limit or self.horizon))
         self.stride = math.ceil(self.horizon / N_POINTS)  # Steps between the observations that it needs.
 
     def __call__(self, observations: list[Any], length: int, terminal: bool, total_reward: float, now: int) -> Played:
@@ -91,7 +91,7 @@ class EpisodeMeasure:
 
     def costs(self, record: list[Played]) -> np.ndarray:
         """Return a row for each episode: its outcome's cost, and its distance."""
-        outcomes = [-played.total_reward for played in record] if self._by_reward else self._mistimed(record)
+        outcomes = [-played.total_reward for played in record] if self.by_reward else self._mistimed(record)
         return np.column_stack([outcomes, [played.distance for played in record]])
 
     def _mistimed(self, record: list[Played]) -> np.ndarray:

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from sb3_sail.common.extractors import Extractor, preprocess
 from sb3_sail.common.layers import Standardizer
 from sb3_sail.common.observations import chunks, example, has_images
+from sb3_sail.imitation.features import has_fixed_features
 from sb3_sail.imitation.input_map import InputMap
 from sb3_sail.imitation.motion import N_MOTION_FEATURES, motion, require_frame_stack
-from sb3_sail.policies import has_fixed_features
 
 
 def _policy_features(policy: ActorCriticPolicy) -> nn.Sequential:

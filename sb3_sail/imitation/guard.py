@@ -15,6 +15,7 @@ from sb3_sail.common.clock import Clock
 from sb3_sail.common.nested import take
 from sb3_sail.common.steps import Step
 from sb3_sail.imitation.distance import EpisodeMeasure, Played
+from sb3_sail.imitation.features import Features
 from sb3_sail.imitation.versions import Versions
 
 # The share of all steps that it takes while the user has the clone, and while the user has the average.
@@ -56,6 +57,7 @@ class Guard:
         self.evaluating = np.zeros(clock.n_envs, dtype=bool)
         self.is_on = self._has_news = False
         self._episodes: dict[int, _Episode] = {}
+        self._n_begun, self._conditions = 0, (0, False)
         self._credit = 0.0 if clock.n_envs > 1 else -1.0  # Steps that it may take. A lone environment learns first.
         self._has_ended, self._n_steps = np.zeros_like(self.evaluating), 0  # Since the environments were reset.
 
@@ -64,13 +66,16 @@ class Guard:
         self.records = {"clone": [], "average": []}
         self._episodes, self.evaluating[:] = {}, False
 
-    def prepare(self, measure: EpisodeMeasure | None) -> None:
+    def prepare(self, measure: EpisodeMeasure | None, features: Features) -> None:
         """Get ready for a call of ``learn``. Without a measure it is off."""
         self.is_on = measure is not None
+        self._players = {player: features.reader(getattr(self._versions, player)) for player in self.records}
         if measure is None:
             self._episodes, self.evaluating[:] = {}, False
-        else:
-            self.measure = measure
+            return
+        if self._conditions != (measure.horizon, measure.by_reward):
+            self.forget()
+        self.measure, self._conditions = measure, (measure.horizon, measure.by_reward)
 
     def interrupt(self, resets: bool) -> None:
         """Give up the episodes under way, since the environments are reset, or took a step that went unseen."""
@@ -94,7 +99,7 @@ class Guard:
             self._episodes[env], self.evaluating[env] = _Episode(self._next_player()), True
         for player in self.records:
             if rows := [env for env, episode in self._episodes.items() if episode.player == player]:
-                drawn[rows] = getattr(self._versions, player).get_distribution(take(observations, rows)).mode()
+                drawn[rows] = self._players[player].get_distribution(take(observations, rows)).mode()
         return drawn
 
     @property
@@ -104,7 +109,9 @@ class Guard:
     def _next_player(self) -> str:
         counts = Counter(episode.player for episode in self._episodes.values())
         counts.update({player: len(record) for player, record in self.records.items()})
-        return "clone" if counts["clone"] <= counts["average"] - self._versions.gives_average else "average"
+        # While the user has the clone it keeps playing now and then, so that luck or an earlier task wears off.
+        is_due, self._n_begun = not self._versions.gives_average and self._n_begun % 4 == 0, self._n_begun + 1
+        return "clone" if is_due or counts["clone"] < min(counts["average"], MAX_EPISODES) else "average"
 
     def observe(self, step: Step) -> None:
         self._n_steps += 1
@@ -166,9 +173,10 @@ class Guard:
         return bool(np.ptp(averages) < SETTLED_SHARE * (clones.mean() - averages.mean()))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"credit": self._credit} | {player: list(map(tuple, record)) for player, record in self.records.items()}
+        records = {player: list(map(tuple, record)) for player, record in self.records.items()}
+        return records | {"credit": self._credit, "conditions": self._conditions}
 
     def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
         self.forget()
-        self._credit = state["credit"]
+        self._credit, self._conditions = state["credit"], state["conditions"]
         self.records = {player: [Played(*played) for played in state[player]] for player in self.records}

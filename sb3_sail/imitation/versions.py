@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
+import numpy as np
 import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import Tensor
@@ -13,7 +14,16 @@ from torch import Tensor
 from sb3_sail.policies import NOISE_SCALE, actor_parameters
 
 VERSIONS = ("learner", "average", "clone")
-FIELDS = ("has_started", "has_clone", "averaged_at", "cloned_at", "gives_average", "log_noise_scale")
+FIELDS = (
+    "has_started",
+    "has_clone",
+    "averaged_at",
+    "cloned_at",
+    "gives_average",
+    "log_noise_scale",
+    "was_handed_weights",
+)
+FITTED_TYPES = (Tensor, np.ndarray, np.generic, int, float)
 
 
 class Versions:
@@ -24,21 +34,21 @@ class Versions:
 
     def __init__(self, policy: ActorCriticPolicy) -> None:
         self.policy = policy
-        if policy.use_sde:
-            with th.no_grad():  # Noise that was drawn with a gradient cannot be copied.
-                policy.reset_noise()
-        self.learner, self.average, self.clone = (deepcopy(policy, {id(policy.optimizer): None}) for _ in VERSIONS)
+        self.learner, self.average, self.clone = (_copy_of(policy) for _ in VERSIONS)
         policy.register_load_state_dict_post_hook(_note_handed_weights)
         #: The learner's parameters that actions depend on.
         self.actor = actor_parameters(self.learner)
-        self._tensors = {name: self._tensors_of(getattr(self, name)) for name in (*VERSIONS, "policy")}
+        self._find_tensors()
         self._own_parameters = {policy.get_parameter(name) for name in self.actor}
-        self._given = [tensor.clone() for tensor in self._values("policy")]
         for module in (policy, self.average, self.clone):
             module.set_training_mode(False)
         self.has_started = self.has_clone = self.gives_average = False
         self.averaged_at = self.cloned_at = 0
         self.log_noise_scale = 0.0  # How much of the learner's `log_std` is due to `noise_scale`.
+
+    def _find_tensors(self) -> None:
+        self._tensors = {name: self._tensors_of(getattr(self, name)) for name in (*VERSIONS, "policy")}
+        self._given = [tensor.clone() for tensor in self._values("policy")]  # To notice the user's edits by.
 
     def _tensors_of(self, module: ActorCriticPolicy) -> dict[str, Tensor]:
         return {name: module.get_parameter(name).detach() for name in self.actor} | dict(module.named_buffers())
@@ -53,8 +63,21 @@ class Versions:
     def give(self, average: bool) -> None:
         """Put the average's weights in the user's policy, or else the clone's."""
         self.gives_average = average
-        # In one call, which Ctrl-C cannot cut in two.
-        th._foreach_copy_(self._values("policy") + self._given, 2 * self._values("average" if average else "clone"))
+        pairs = list(zip(self._values("policy") + self._given, 2 * self._values(self._given_version), strict=True))
+        for dtype in {source.dtype for _, source in pairs}:  # All weights in one call, which Ctrl-C cannot cut in two.
+            targets, sources = zip(*(pair for pair in pairs if pair[1].dtype == dtype), strict=True)
+            th._foreach_copy_(targets, sources)
+        _redraw_noise(self.policy)
+
+    @property
+    def _given_version(self) -> str:
+        return "average" if self.gives_average else "clone"
+
+    def take_fixed_parameters(self) -> None:
+        """Pass on the parameters that learning leaves alone, such as a frozen backbone's."""
+        for name, parameter in self.policy.named_parameters():
+            for version in VERSIONS if name not in self.actor else ():
+                getattr(self, version).get_parameter(name).detach().copy_(parameter.detach())
 
     def take_edits(self) -> bool:
         """Pass on to all versions what the user changed in the policy, and return whether there was anything."""
@@ -66,6 +89,7 @@ class Versions:
         for name, value, given in edits:
             for target in (*(self._tensors[version][name] for version in VERSIONS), given):
                 target.copy_(value.where(value != given, target))
+        self.was_handed_weights = False
         return bool(edits)
 
     def restart_from(self, version: str) -> None:
@@ -76,9 +100,16 @@ class Versions:
         self.give(average=False)
 
     def _copy_whole(self, version: str) -> None:
-        state = getattr(self, version).state_dict()
-        for target in {*VERSIONS, "policy"} - {version}:
-            getattr(self, target).load_state_dict(state)
+        source = getattr(self, version)
+        for target in (getattr(self, name) for name in (*VERSIONS, "policy") if name != version):
+            # An extractor's `fit` may have replaced a buffer, or set a plain attribute.
+            for mine, theirs in list(zip(target.modules(), source.modules(), strict=False))[1:]:
+                plain = {name: value for name, value in vars(theirs).items() if isinstance(value, FITTED_TYPES)}
+                for name, value in (plain | dict(theirs.named_buffers(recurse=False))).items():
+                    setattr(mine, name, value.detach().clone() if isinstance(value, Tensor) else value)
+            target.load_state_dict(source.state_dict())
+            target.set_training_mode(False)
+        self._find_tensors()
         self.was_handed_weights = False
 
     @property
@@ -138,9 +169,22 @@ class Versions:
                 tensor.copy_(state[version].get(name, tensor))
         for name in FIELDS:
             setattr(self, name, state[name])
-        th._foreach_copy_(self._given, self._values("average" if self.gives_average else "clone"))
+        self._given = [tensor.clone() for tensor in self._values(self._given_version)]
 
 
 def _note_handed_weights(policy: Any, mismatch: Any) -> None:
     # An extractor's weights alone are a start for cloning, and no policy yet.
     policy._was_handed_weights = not any("action_net." in key for key in mismatch.missing_keys)
+
+
+def _copy_of(policy: ActorCriticPolicy) -> ActorCriticPolicy:
+    _redraw_noise(policy)
+    # A tensor that was computed with a gradient, as by `weight_norm`, cannot be copied with it.
+    computed = (value for part in policy.modules() for value in vars(part).values() if isinstance(value, Tensor))
+    return deepcopy(policy, {id(policy.optimizer): None} | {id(value): value.detach().clone() for value in computed})
+
+
+@th.no_grad()
+def _redraw_noise(policy: ActorCriticPolicy) -> None:
+    if policy.use_sde:
+        policy.reset_noise()

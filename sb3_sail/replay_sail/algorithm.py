@@ -72,6 +72,7 @@ class ReplaySAIL(ImitationAlgorithm, OffPolicyAlgorithm):
     action_space_types = (spaces.Box, spaces.Discrete)
     # Beyond the bounds the critic's slope goes on pushing, where SAIL's scores cancel.
     bounds_coef = 20.0
+    stores_features = False  # SB3's replay buffers hold observations.
 
     critic_warm_up: int
 

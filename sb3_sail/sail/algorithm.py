@@ -21,7 +21,6 @@ from torch import Tensor
 from sb3_sail.base import ImitationAlgorithm
 from sb3_sail.common.arguments import require_arguments, require_choice, require_count, require_range
 from sb3_sail.common.clock import Clock
-from sb3_sail.common.extractors import is_fixed
 from sb3_sail.common.nested import take
 from sb3_sail.common.observations import CHUNK_SIZE, concatenate, has_images, require_finite, to_tensors
 from sb3_sail.defaults import DEFAULTS, Row, completed
@@ -30,10 +29,10 @@ from sb3_sail.heads import HEADS, Head, HeadContext, NeuralHead
 from sb3_sail.heads.scores import Scores
 from sb3_sail.heads.solvers import Gradient
 from sb3_sail.imitation.action_term import actions_to_tensor, as_drawn, for_environment
+from sb3_sail.imitation.features import CachedFeatures, has_fixed_features
 from sb3_sail.imitation.policy_loss import Named, PolicyLoss
 from sb3_sail.imitation.random_play import RandomStates
 from sb3_sail.imitation.ratio import EncodedStates
-from sb3_sail.policies import FIRST_STAGE, first_stage_of, has_fixed_features
 from sb3_sail.sail.estimator import GradientEstimator
 from sb3_sail.sail.rollouts import Rollout, StepNotes
 from sb3_sail.sail.steps import RecentSteps, Steps
@@ -230,7 +229,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     def _setup_model(self) -> None:
         super()._setup_model()
         self.clip_range = FloatSchedule(self.clip_range)
-        frozen = self._frozen_parameters()
+        frozen = self._features.frozen
         self._trained = {name: parameter for name, parameter in self.versions.actor.items() if parameter not in frozen}
         n_parameters, encoder = sum(p.numel() for p in self._trained.values()), self.comparison.encoder
         context = HeadContext(self.observation_space, encoder.n_features, n_parameters, self.device)
@@ -241,21 +240,6 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         keeps_images = has_images(self.observation_space) and not has_fixed_features(self.policy)
         reuses_batches = SURROGATES[self.surrogate].reuses_batches and not keeps_images
         self._recent_steps = RecentSteps(self.window_batches if reuses_batches else 1)
-
-    def _frozen_parameters(self) -> set[Tensor]:
-        if not self.freeze_convolutions:
-            return set()
-        if (stage := first_stage_of(self.learner)) is None:
-            raise ValueError(
-                "`freeze_convolutions` needs SAIL's own policy on an Extractor, such as sb3_sail.cnn.SmallCNN, "
-                f"not {type(self.policy).__name__} on {type(self.policy.pi_features_extractor).__name__}."
-            )
-        return set(stage.parameters())
-
-    @property
-    def _caches_first_stage(self) -> bool:
-        stage = first_stage_of(self.learner)
-        return stage is not None and (self.freeze_convolutions or is_fixed(stage))
 
     def learn(
         self: SelfSAIL,
@@ -279,7 +263,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
         self.policy.set_training_mode(False)
         rollout_buffer.reset()
         self._notes = StepNotes(absorbing=self.gamma < 1)
-        self._first_stages: list[PyTorchObs] = []
+        self._inputs: list[PyTorchObs] = []
         values = th.zeros(env.num_envs, 1, device=self.device)  # The buffer and callbacks expect some.
         if self.use_sde:
             self.learner.reset_noise(env.num_envs)
@@ -322,17 +306,15 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
     @th.no_grad()
     def _draw(self, observations: PyTorchObs) -> tuple[Tensor, Tensor]:
         """Return an action for each environment, and its log-likelihood."""
+        self._inputs.append(inputs := self._features(observations))
         if self._is_random_batch:  # No policy learns from these, so they need no likelihood.
             drawn = as_drawn(np.array([self.action_space.sample() for _ in range(self.n_envs)]), self.learner)
             log_probs = th.zeros(self.n_envs, device=self.device)
         else:
-            if self._caches_first_stage:
-                observations = self.learner.first_stage(observations)  # type: ignore[operator]
-                self._first_stages.append(observations)
-            distribution = self.learner.get_distribution(observations)
+            distribution = self._reader.get_distribution(inputs)
             drawn = distribution.sample()
             log_probs = distribution.log_prob(drawn)
-        return self.guard.act(observations, self._begins, drawn), log_probs
+        return self.guard.act(inputs, self._begins, drawn), log_probs
 
     def train(self) -> None:
         """One iteration on the rollout just collected."""
@@ -346,7 +328,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
                 self._scale_noise()
 
     def _improve(self, rollout: Rollout) -> None:
-        seen = concatenate(*self._first_stages) if self._first_stages else rollout.observations
+        seen = concatenate(*self._inputs) if isinstance(self._features, CachedFeatures) else rollout.observations
         scores = self._scores(seen, rollout.explored.flatten().nonzero()[:, 0])
         self._estimator.add(rollout, self._encode(rollout, seen), scores)
         self._update_ratio()
@@ -366,15 +348,14 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
             actions_to_tensor(buffer.actions, self.learner),
             buffer.to_torch(buffer.log_probs).flatten(),
         )
-        return Scores(self.learner, list(self._trained.values()), take(seen, rows), actions[rows], log_probs[rows])
+        return Scores(self._reader, list(self._trained.values()), take(seen, rows), actions[rows], log_probs[rows])
 
     def _encode(self, rollout: Rollout, seen: PyTorchObs) -> Tensor:
-        if not self.comparison.encoder.is_policys_own:
+        if not (self.comparison.encoder.is_policys_own and isinstance(self._features, CachedFeatures)):
             return self.comparison.encoder(rollout.observations)
         # The first stage has run on all but the last observations already.
-        rest = self.learner.first_stage(take(rollout.observations, slice(rollout.before.numel(), None)))  # type: ignore[operator]
-        second_stage = self.learner.pi_features_extractor.stages()[1]  # type: ignore[operator]
-        return second_stage(concatenate(seen, rest)[FIRST_STAGE])  # type: ignore[index]
+        rest = self._features(take(rollout.observations, slice(rollout.before.numel(), None)))
+        return self._features.finish(concatenate(seen, rest))
 
     def _update_ratio(self) -> None:
         if self._needs_demonstrations:
@@ -436,7 +417,7 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
 
     def _excluded_save_params(self) -> list[str]:
         rebuilt = ["_trained", "_estimator", "_recent_steps"]
-        return [*super()._excluded_save_params(), *rebuilt, "_first_stages", "_notes", "_is_random_batch"]
+        return [*super()._excluded_save_params(), *rebuilt, "_inputs", "_notes", "_is_random_batch"]
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         head = ["head", *(["head.optimizer"] if hasattr(self.head, "optimizer") else [])]

@@ -105,3 +105,21 @@ def test_frames_that_are_turned_are_named(axes, cause):
     else:
         with pytest.raises(DemonstrationError, match=cause):
             first_steps(demos, Filmed)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_slippery_grid_raises_no_alarm(seed):
+    best = [0, 3, 3, 3, 0, 0, 0, 0, 3, 1, 0, 0, 0, 2, 1, 0]
+    demos = Demonstrations.record(lambda seen: best[seen], "FrozenLake-v1", 20, seed=seed)
+    assert first_steps(demos, "FrozenLake-v1", seed=seed).num_timesteps == 2048
+
+
+def test_a_normaliser_that_still_drifts_raises_no_alarm():
+    assert first_steps("bundled:hopper-fast", "Hopper-v5", wrap=VecNormalize, pretrain_steps=0).num_timesteps == 2048
+
+
+def test_other_demonstrations_of_the_same_size_are_checked_again():
+    model = first_steps(pendulum())
+    model.demonstrations = changed(pendulum(), MISTAKES["never change"])
+    with pytest.raises(DemonstrationError, match="never change"):
+        model.learn(2048)

@@ -9,6 +9,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from sb3_sail import SAIL
 from sb3_sail.cnn import SmallCNN
 from sb3_sail.imitation.action_term import ActionTerm
+from sb3_sail.imitation.features import Features
 from sb3_sail.imitation.motion import motion
 from sb3_sail.imitation.policy_loss import PolicyLoss
 from tests.toys import IMAGE, STEPS, VECTOR, Noise, learns, quick, random_demonstrations, weights
@@ -45,18 +46,16 @@ def test_only_cloning_trains_frozen_convolutions(head, freeze):
 def test_what_a_rollout_convolves_lines_up_with_its_buffer():
     model = on_frames(n_envs=3, freeze_convolutions=True).learn(2 * 3 * 32)
     buffered = th.tensor(model.rollout_buffer.observations).flatten(0, 1)
-    th.testing.assert_close(model._estimator._scores.observations, model.policy.first_stage(buffered))
+    th.testing.assert_close(model._estimator._scores.observations, model._features(buffered))
 
 
 def test_convolved_demonstrations_are_scored_as_their_frames_are():
-    model = on_frames(pretrain_steps=30).learn(0)
+    model = on_frames(pretrain_steps=30, freeze_convolutions=True).learn(0)
     losses = []
-    for cached in (None, model.comparison.first_stages):
+    for features in (Features(model.learner, model.comparison.demonstrations), model._features):
         th.manual_seed(0)
-        observations, actions = (
-            action_term := ActionTerm(model.policy, model.comparison.demonstrations, cached)
-        ).sample()
-        losses.append(action_term.losses(model.policy.get_distribution(observations), actions))
+        inputs, actions = (action_term := ActionTerm(features)).sample()
+        losses.append(action_term.losses(features.reader(model.policy).get_distribution(inputs), actions))
     th.testing.assert_close(*losses, atol=1e-2, rtol=0)
     assert losses[0].std() > 0.05
 

@@ -213,3 +213,15 @@ def test_records_of_an_easier_task_do_not_stand_on_a_new_one(change):
 def test_numpy_arguments_leave_a_model_that_loads(algorithm):
     model = reacher(algorithm, reward_coef=np.float64(0.5), keep_best=np.True_, **seldom(algorithm)).learn(768)
     assert reloaded(model).guard.records == model.guard.records != {"clone": [], "average": []}
+
+
+def test_the_average_goes_on_playing_once_both_records_are_full():
+    model = reacher(SAIL, learning_rate=0.0, **seldom(SAIL)).learn(0)
+    model.guard.records = {player: [Played(0, 20, [], 0.0, 0.0)] * 64 for player in ("clone", "average")}
+    assert model.learn(768).guard.records["average"][-1].ended_at > 384
+
+
+def test_records_without_returns_go_when_a_reward_is_switched_on():
+    model = reacher(SAIL, **seldom(SAIL)).learn(768)
+    loaded = reloaded(model, env=model.env, demonstrations=model.demonstrations, reward_coef=1).learn(0)
+    assert model.guard.records["clone"] and not loaded.guard.records["clone"]

@@ -11,6 +11,7 @@ from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_sail import SAIL, Demonstrations, ReplaySAIL
 from sb3_sail.imitation.policy_loss import PolicyLoss
+from sb3_sail.policies import Extractor
 from tests.toys import STEPS, Noise, quick, reacher, reloaded, seldom, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:The policy is still")
@@ -136,3 +137,48 @@ def test_a_demonstrator_who_waits_before_moving_gives_a_policy_that_sets_off():
     demos = Demonstrations.from_arrays(places[:, None], np.diff(places))
     model = quick(SAIL, Noise(spaces.Box(0, 5, (1,)), spaces.Discrete(2)), demonstrations=demos, pretrain_steps=400)
     assert model.learn(0).predict(np.float32([[0], [2], [5]]), deterministic=True)[0].tolist() == [1, 1, 0]
+
+
+def test_a_press_that_ends_a_pause_later_is_kept():
+    demos = Demonstrations.from_arrays(np.float32([[0], [0], [0], [1]]), [1, 0, 0])
+    model = quick(SAIL, Noise(spaces.Box(0, 5, (1,)), spaces.Discrete(2)), demonstrations=demos)
+    assert model.comparison.demonstrations.useful_steps.tolist() == [0, 1, 2]
+
+
+def test_weights_that_were_handed_over_survive_a_save_before_learning():
+    trained, fresh = quick(SAIL, seed=1).learn(STEPS), quick(SAIL)
+    fresh.policy.load_state_dict(trained.policy.state_dict())
+    loaded = reloaded(fresh, env=fresh.env, demonstrations=fresh.demonstrations).learn(0)
+    assert th.equal(weights(loaded.policy), weights(trained.policy))
+
+
+class Backbone(Extractor):
+    """It has frozen weights, and its ``fit`` replaces a buffer and sets a plain attribute."""
+
+    def __init__(self, space):
+        super().__init__(space, 3)
+        self.frozen, self.offset = th.nn.Linear(3, 3).requires_grad_(False), 0.0
+        self.register_buffer("spread", th.ones(3))
+
+    def fit(self, observations):
+        self.spread, self.offset = observations.std(0), 1.0
+
+    def forward(self, observations):
+        return self.frozen(observations / self.spread + self.offset)
+
+
+def test_every_version_has_what_the_user_and_fit_put_in_an_extractor(algorithm):
+    model = quick(algorithm, policy_kwargs={"features_extractor_class": Backbone})
+    model.policy.features_extractor.frozen.weight.fill_(0.5)
+    model.learn(STEPS)
+    for version in (model.policy, model.learner, model.versions.average, model.versions.clone):
+        extractor = version.features_extractor
+        assert (extractor.frozen.weight == 0.5).all() and (extractor.spread < 0.9).all() and extractor.offset == 1
+
+
+def test_the_optimizers_weight_decay_reaches_the_matrices():
+    def size(decay):
+        model = quick(SAIL, learning_rate=0.01, policy_kwargs={"optimizer_kwargs": {"weight_decay": decay}})
+        return model.learn(4 * STEPS).policy.mlp_extractor.policy_net[2].weight.norm()
+
+    assert size(1e3) < size(0) / 2

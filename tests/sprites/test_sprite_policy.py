@@ -8,6 +8,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_sail import SAIL
+from sb3_sail.imitation.features import CachedFeatures
 from sb3_sail.sprites import SpriteFeatures
 from tests.toys import STEPS, Noise, learns, quick, random_demonstrations, weights
 
@@ -96,8 +97,10 @@ def test_it_learns_on_a_gpu():
 
 def test_demonstrations_are_encoded_once_and_as_the_encoder_would(monkeypatch):
     model, sizes = on_sprites(), []
-    first_stage = model.learner.first_stage
-    monkeypatch.setattr(model.learner, "first_stage", lambda frames: sizes.append(len(frames)) or first_stage(frames))
+    encode = CachedFeatures.__call__
+    monkeypatch.setattr(
+        CachedFeatures, "__call__", lambda self, frames: sizes.append(len(frames)) or encode(self, frames)
+    )
     model.learn(STEPS).learn(STEPS)
     comparison = model.comparison
     assert sizes.count(comparison.demonstrations.n_steps) == 1
