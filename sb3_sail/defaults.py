@@ -38,7 +38,6 @@ DEFAULTS: dict[str, dict[str, Row]] = {
             "random_steps": 0,
             "ratio_kwargs": {
                 "gradient_penalty": 0.03,
-                "ending_cost": 1.5,
                 "steadiness": 1.5,
                 "follow_goals": True,
                 "merge_endings": True,
@@ -68,12 +67,12 @@ DEFAULTS: dict[str, dict[str, Row]] = {
         "no actions": {
             "noise_scale": 3.0,
             "rollout_size": 1024,
-            "ratio_kwargs": {"gradient_penalty": 0.1, "ending_cost": 0.5},
+            "ratio_kwargs": {"gradient_penalty": 0.1},
         },
         "discrete actions": {
             "learning_rate": Decay(5e-4, half_life=100_000, warm_up=16_000),
             "ent_coef": 0.05,
-            "ratio_kwargs": {"gradient_penalty": 0.5, "ending_cost": 0.0},
+            "ratio_kwargs": {"gradient_penalty": 0.5},
             "policy_kwargs": {"activation_fn": nn.Tanh},
         },
     },
@@ -100,7 +99,6 @@ DEFAULTS: dict[str, dict[str, Row]] = {
             # It takes more updates than SAIL's, and the policy climbs its slope, so it is held smoother.
             "ratio_kwargs": {
                 "gradient_penalty": 0.3,
-                "ending_cost": 0.0,
                 "steadiness": 1.5,
                 "follow_goals": True,
                 "merge_endings": True,

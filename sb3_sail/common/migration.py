@@ -35,7 +35,7 @@ def upgrade_settings(settings: dict[str, Any]) -> None:
         )
     if version == 6:
         # ReplaySAIL's were not stored.
-        settings["ratio_kwargs"] = settings.pop("ratio_settings", {"gradient_penalty": 0.3, "ending_cost": 0.0})
+        settings["ratio_kwargs"] = settings.pop("ratio_settings", {"gradient_penalty": 0.3})
         settings |= {"keep_best": False, "sparsity": 0.0}
         if settings.pop("_updates_follow_transitions", False):
             settings["gradient_steps"] = None
@@ -48,6 +48,7 @@ def upgrade_settings(settings: dict[str, Any]) -> None:
     upgrade_extractor(settings)
     if version <= 7:
         settings.pop("anchor_decay", None)
+        settings["ratio_kwargs"].pop("ending_cost", None)
         settings |= {"check_fit": False} | ({} if "head_type" in settings else {"critic_warm_up": 500})
         if "optimizer_kwargs" in settings["policy_kwargs"]:  # That was enough to get Adam.
             settings["policy_kwargs"] = {"optimizer_class": th.optim.Adam} | settings["policy_kwargs"]

@@ -22,20 +22,22 @@ from sb3_sail.imitation.versions import Versions
 SHARES = (0.25, 0.08)
 MIN_EPISODES, MAX_EPISODES = 2, 64
 RECENT_SHARE = 0.25  # The average is judged on its episodes of this last share of all steps.
+# Added to each standard error. A smaller gain says nothing of skill, so a clone with less to gain stays.
+RESOLUTION = 0.03
 N_SETTLED, SETTLED_SHARE = 5, 0.05
 
 
 def lead(clones: np.ndarray, averages: np.ndarray) -> float:
     """Return by how many standard errors the average's costs lie below the clone's."""
     variance = sum(costs.var(ddof=1) / len(costs) for costs in (clones, averages))
-    return float((clones.mean() - averages.mean()) / math.sqrt(variance + 1e-12))
+    return float((clones.mean() - averages.mean()) / math.sqrt(variance + RESOLUTION**2))
 
 
 def prefers_average(clones: np.ndarray, averages: np.ndarray, has_goal: bool, has_average: bool) -> bool:
     """Decide on two tables with a row for each episode: its outcome's cost, and its distance in style."""
     by_outcome, by_style = (lead(clones[:, column], averages[:, column]) for column in range(2))
-    # The average must win its place by a standard error, and then keeps it until it falls behind.
-    return (by_outcome if has_goal or abs(by_outcome) > 1 else by_style) > (0 if has_average else 1)
+    # The average must win its place by a standard error, and loses it only by one.
+    return (by_outcome if has_goal or abs(by_outcome) > 1 else by_style) > (-1 if has_average else 1)
 
 
 @dataclass

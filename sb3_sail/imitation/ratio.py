@@ -19,8 +19,6 @@ MAX_RATIO = 5.0
 MOMENTS_RATE = 0.05
 # A terminal state is absorbing and stands for many steps. Without this weight it would be too rare to learn.
 TERMINAL_WEIGHT = 21.0
-# A terminal state with a lower ratio is an ending that the demonstrations do not show.
-UNSHOWN_ENDING = 0.2
 # Where there are states of random play, they make up this share of those that the demonstrated ones are told from.
 RANDOM_SHARE = 0.8
 MAX_COMPARED = 2048
@@ -42,7 +40,6 @@ class RatioModel(nn.Module):
 
     :param input_map: Given by the algorithm. The other arguments come from ``ratio_kwargs``.
     :param gradient_penalty: The higher, the smoother the logit.
-    :param ending_cost: How far below zero ``ratio`` goes at an ending that the demonstrations do not show.
     :param effective_share: The ratio is flattened until its effective sample size is this share of the visited states.
     :param ceiling: If given, the ratio is cut off here, and does not level off at 5.
     :param merge_endings: Whether all terminal states like the demonstrated ones look the same.
@@ -57,7 +54,6 @@ class RatioModel(nn.Module):
         self,
         input_map: InputMap,
         gradient_penalty: float,
-        ending_cost: float,
         effective_share: float = 0.35,
         ceiling: float | None = None,
         merge_endings: bool = False,
@@ -66,12 +62,11 @@ class RatioModel(nn.Module):
     ) -> None:
         super().__init__()
         require_range("ratio_kwargs['gradient_penalty']", gradient_penalty, 0)
-        require_range("ratio_kwargs['ending_cost']", ending_cost, 0)
         require_range("ratio_kwargs['effective_share']", effective_share, 0, 1)
         require_range("ratio_kwargs['learning_rate']", learning_rate, 0)
         if ceiling is not None:
             require_range("ratio_kwargs['ceiling']", ceiling, 0, exclusive=True)
-        self._gradient_penalty, self._ending_cost = gradient_penalty, ending_cost
+        self._gradient_penalty = gradient_penalty
         self._n_inputs, self._effective_share, self._ceiling = len(input_map.weights), effective_share, ceiling
         self._merge_endings, self._learning_rate = merge_endings, learning_rate
         self._map = input_map.forward  # The encoder owns the map, and saves it.
@@ -101,11 +96,8 @@ class RatioModel(nn.Module):
         """Return the ratio, levelling off at ``MAX_RATIO`` so that a few states cannot make up the whole gradient."""
         logits = in_blocks(self.network, self._inputs(states))[..., 0] / self.temperature - self.log_mean
         if self._ceiling is None:
-            ratio = MAX_RATIO * th.sigmoid(logits - math.log(MAX_RATIO))
-        else:
-            ratio = logits.exp().clamp(max=self._ceiling)
-        # A fall forfeits the rest of the episode, of which discounting sees only the beginning.
-        return ratio - self._ending_cost * states.terminal * (1 - ratio / UNSHOWN_ENDING).relu()
+            return MAX_RATIO * th.sigmoid(logits - math.log(MAX_RATIO))
+        return logits.exp().clamp(max=self._ceiling)
 
     def update(self, visited: EncodedStates, demonstrated: EncodedStates, random: EncodedStates | None = None) -> None:
         """Take one step on a sample of each kind of state.

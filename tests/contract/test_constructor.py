@@ -95,7 +95,7 @@ def test_with_nothing_to_clone_it_explores_more_unless_told_otherwise():
         ("discrete actions", spaces.Discrete(2), {}),
         ("discrete actions", spaces.Discrete(2), {"reward_coef": 1}),
         ("discrete actions", spaces.Discrete(2), {"pretrain_steps": 0}),
-        ("Box actions", TORQUE, {"surrogate": "clipped", "gamma": 0.9, "ratio_kwargs": {"ending_cost": 7}}),
+        ("Box actions", TORQUE, {"surrogate": "clipped", "gamma": 0.9, "ratio_kwargs": {"gradient_penalty": 7}}),
     ],
 )
 def test_the_defaults_follow_the_demonstrations_yield_to_arguments_and_are_saved(

@@ -21,7 +21,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:The policy is still")
 
 def test_the_lead_is_welchs_statistic():
     first, second = np.random.default_rng(0).normal(size=5), np.random.default_rng(1).normal(size=9)
-    assert lead(first, second) == pytest.approx(ttest_ind(first, second, equal_var=False).statistic)
+    assert lead(first, second) == pytest.approx(ttest_ind(first, second, equal_var=False).statistic, rel=0.01)
+
+
+def test_a_gain_too_small_to_say_anything_of_skill_is_no_lead():
+    assert 0 < lead(np.array([0.020, 0.021]), np.array([0.001, 0.002])) < 1
 
 
 def record(failures, distance):

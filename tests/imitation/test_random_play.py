@@ -60,7 +60,7 @@ def one_hot_states(counts):
 def test_the_ratio_is_taken_against_the_mixture_and_has_a_mean_of_one_where_the_policy_goes():
     th.manual_seed(0)
     visited, shown, random = [5, 4, 1], [4, 4, 2], [1, 2, 7]
-    model = RatioModel(InputMap(["x"] * 3), gradient_penalty=0.0, ending_cost=0.0, ceiling=10.0)
+    model = RatioModel(InputMap(["x"] * 3), gradient_penalty=0.0, ceiling=10.0)
     estimates = []
     for _ in range(800):
         model.update(*map(one_hot_states, (visited, shown, random)))

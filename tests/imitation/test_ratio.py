@@ -20,7 +20,7 @@ def gradients(network):
 
 
 def test_the_ratio_model_descends_on_weighted_cross_entropy_plus_the_penalty():
-    model = RatioModel(InputMap(list("abcd")), gradient_penalty=3.0, ending_cost=0.0)
+    model = RatioModel(InputMap(list("abcd")), gradient_penalty=3.0)
     reference = deepcopy(model)
     visited, shown = (EncodedStates(th.randn(50, 4), th.rand(50) < 0.2) for _ in range(2))
     th.manual_seed(1)
@@ -39,7 +39,7 @@ def test_the_ratio_model_descends_on_weighted_cross_entropy_plus_the_penalty():
 
 
 def test_the_ratio_is_cut_off_at_its_ceiling():
-    model = RatioModel(InputMap(["a"]), 0.1, 0.0, ceiling=1.5)
+    model = RatioModel(InputMap(["a"]), 0.1, ceiling=1.5)
     model.network = th.nn.Linear(2, 1, bias=False)
     model.network.weight.data = th.tensor([[1.0, 0.0]])
     states = EncodedStates(th.tensor([[0.1], [1.0], [40.0]]).log(), th.zeros(3, dtype=th.bool))
