@@ -30,7 +30,7 @@ def settings(model):
     [
         (BOX, {}, (2.5e-3, 0.5, 5)),
         (BOX, {"head_kwargs": {"learning_rate": 1e-4, "transitions_per_update": 100}}, (1e-4, 0.5, 2)),
-        (BOX, {"head": OwnHead}, (1e-3, 0.9, 5)),
+        (BOX, {"head": OwnHead}, (2.5e-3, 0.5, 5)),
         (DISCRETE, {}, (1e-3, 0.9, 5)),
     ],
 )
