@@ -224,9 +224,8 @@ class ImitationAlgorithm(StoredAlgorithm):
         self._require_ready()
         self._fit_demonstrations()
         self._features.shows_progress = progress_bar
-        if not (
-            self.clock.steps or self.num_timesteps
-        ):  # Nothing has learned from it yet, and the demonstrations may be others by now.
+        # Until something has learned from the encoder it is fitted afresh, as the demonstrations may have changed.
+        if not (self.clock.steps or self.num_timesteps):
             self.comparison.encoder.fitted.fill_(False)
         clones = self._take_users_weights() and self.pretrain_steps > 0
         if clones:

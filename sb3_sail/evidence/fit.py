@@ -123,7 +123,8 @@ def _wrong_motion(demonstrations: FittedDemonstrations, steps: Step) -> Iterator
         return moves(read.observations(rows), actions, read.next_observations(rows))
 
     dynamics = Dynamics(moves(steps.before, steps.actions, steps.after))
-    misses = {stride: dynamics.unexplained(recorded(stride)) for stride in strides}
+    as_given = recorded(1)
+    misses = {stride: dynamics.unexplained(recorded(stride) if stride > 1 else as_given) for stride in strides}
     gains = {
         stride: float(((th.cat(misses[1]) + 0.05) / (th.cat(miss) + 0.05)).log().mean().exp())
         for stride, miss in misses.items()
@@ -134,7 +135,7 @@ def _wrong_motion(demonstrations: FittedDemonstrations, steps: Step) -> Iterator
             f"it has about {stride} rows for each step of the simulator. "
             f"Join them with Demonstrations.load(source, stride={stride})."
         )
-    if episodes.has_actions and dynamics.preference(recorded(1), recorded(1, shift=1).actions) > CLEAR_PREFERENCE:
+    if episodes.has_actions and dynamics.preference(as_given, recorded(1, shift=1).actions) > CLEAR_PREFERENCE:
         yield (
             "each action is stored with the observation that it led to, and not with the one that it answered. "
             "Move the actions with Demonstrations.load(source, shift=1)."

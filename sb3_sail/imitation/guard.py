@@ -66,6 +66,9 @@ class Guard:
     def forget(self) -> None:
         """Drop the records, and the episodes under way: they are of other weights, or of another task."""
         self.records = {"clone": [], "average": []}
+        self._drop_episodes()
+
+    def _drop_episodes(self) -> None:
         self._episodes, self.evaluating[:] = {}, False
 
     def prepare(self, measure: EpisodeMeasure | None, features: Features) -> None:
@@ -73,7 +76,7 @@ class Guard:
         self.is_on = measure is not None
         self._players = {player: features.reader(getattr(self._versions, player)) for player in self.records}
         if measure is None:
-            self._episodes, self.evaluating[:] = {}, False
+            self._drop_episodes()
             return
         if self._conditions != (measure.horizon, measure.by_reward):
             self.forget()
@@ -85,7 +88,7 @@ class Guard:
             # Short calls that each reset the environments would never see an episode end, so it counts as it is.
             if resets and episode.length == self._n_steps > 0:
                 self._finish(env, terminal=False)
-        self._episodes, self.evaluating[:] = {}, False
+        self._drop_episodes()
         if resets:
             self._has_ended[:], self._n_steps = False, 0
 

@@ -175,10 +175,13 @@ class SAIL(ImitationAlgorithm, OnPolicyAlgorithm):
 
     def _defaults(self, demonstrations: Demonstrations | None) -> Row:
         rows = DEFAULTS["SAIL"]
-        has_box_actions = isinstance(getattr(self, "action_space", None), spaces.Box)
-        defaults = completed(rows["always"], rows["Box actions" if has_box_actions else "discrete actions"])
         if demonstrations is not None and not demonstrations.has_actions:
-            defaults = completed(rows["always"], rows["no actions"])
+            situation = "no actions"
+        elif isinstance(getattr(self, "action_space", None), spaces.Box):
+            situation = "Box actions"
+        else:
+            situation = "discrete actions"
+        defaults = completed(rows["always"], rows[situation])
         head = HEADS.get(self.head_type) if isinstance(self.head_type, str) else self.head_type
         accepted = inspect.signature(head).parameters if isinstance(head, type) and issubclass(head, NeuralHead) else {}
         return defaults | {
